@@ -1,0 +1,24 @@
+set(sources)
+foreach(folder base io config formats registry plan device load export wire api)
+  file(GLOB found CONFIGURE_DEPENDS ${folder}/*.c)
+  list(APPEND sources ${found})
+endforeach()
+
+add_library(loader_objects OBJECT ${sources})
+target_include_directories(loader_objects PUBLIC ${PROJECT_SOURCE_DIR}
+                                                 ${PROJECT_SOURCE_DIR}/sdk/include)
+target_compile_definitions(loader_objects PRIVATE LDR_VERSION="${PROJECT_VERSION}")
+target_link_libraries(loader_objects PUBLIC loader_kernels PkgConfig::LIBRARY_NEEDS
+                                            Threads::Threads ${CMAKE_DL_LIBS} m)
+
+# The same code with its inner functions reachable, for tests.
+add_library(loader_core STATIC)
+target_link_libraries(loader_core PUBLIC loader_objects)
+
+add_library(loader SHARED)
+target_link_libraries(loader PRIVATE loader_objects)
+target_include_directories(loader PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/sdk/include>)
+set_target_properties(loader PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 1)
+add_dependencies(loader plugins)
+
+add_subdirectory(cli)

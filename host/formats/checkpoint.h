@@ -1,0 +1,85 @@
+/* What a folder or a file holds: an index of stored tensors, and the model's configuration. */
+#ifndef LDR_FORMATS_CHECKPOINT_H
+#define LDR_FORMATS_CHECKPOINT_H
+
+#include "host/base/dtype.h"
+#include "host/config/settings.h"
+#include "host/io/source.h"
+
+#include <jansson.h>
+
+/* A rectangle of a tensor's matrix (see ldr_matrix_extent). Its element (i, j) is at byte
+ * offset + (i * strides.row + j * strides.column) * element size of the source. */
+typedef struct ldr_piece {
+    const ldr_source *source;
+    uint64_t offset;
+    int64_t row, column, rows, columns;
+    ldr_strides strides;
+} ldr_piece;
+
+/* Readers guarantee that ldr_shape_bytes accepts the shape, that the pieces lie inside their
+ * sources and tile the matrix, and that the name is UTF-8 and unique within its shard. */
+typedef struct ldr_stored {
+    const char *name; /* as the raw layout gives it */
+    const char *file; /* for messages */
+    ldr_dtype dtype;
+    int ndim;
+    const int64_t *shape;
+    const ldr_piece *pieces;
+    size_t piece_count;
+    int shard; /* see ldr_sharding */
+    bool frozen;
+    bool has_checksum;
+    uint64_t checksum; /* XXH3-64 of its bytes, in an export */
+} ldr_stored;
+
+typedef enum ldr_sharding {
+    LDR_WHOLE,       /* every tensor is whole, in shard 0, however many files there are */
+    LDR_EVEN_SLICES, /* each shard has every name: a slice along an unstated axis, or a repeat */
+    LDR_RANKS        /* shard r is rank r of an export, for r below tp * pp */
+} ldr_sharding;
+
+/* What an export says about itself. */
+typedef struct ldr_export_header {
+    ldr_layout layout; /* UNSET if the checkpoint is no export of ours */
+    int tp, pp;
+    const char *plugin; /* NULL for raw */
+    json_t *probes;     /* see ldr_manifest; owned; may be NULL */
+} ldr_export_header;
+
+/* Bytes with a stored CRC-32, as a zip's members have. */
+typedef struct ldr_crc_range {
+    const ldr_source *source;
+    const char *name;
+    uint64_t offset, length;
+    uint32_t crc;
+} ldr_crc_range;
+
+typedef struct ldr_checkpoint {
+    ldr_arena arena;
+    ldr_files *files;   /* borrowed */
+    const char *path;   /* the folder or file, once a hub name is resolved */
+    const char *folder; /* where the configuration and the tokenizer are */
+    const char *format; /* "safetensors", "pytorch", "zero", "paddle"; NULL with no weights */
+    json_t *config;     /* config.json, params.json or an export's own; NULL if there is none */
+    const char *config_path;
+
+    LDR_LIST(ldr_stored) tensors; /* shard by shard, in file order */
+    /* Where a trainer nested the weights, as "state_dict."; else "". Other names lie beside them.
+     */
+    const char *weights_prefix;
+    ldr_sharding sharding;
+    int shard_count; /* at least 1 */
+    int zero3_ranks; /* the ranks that a ZeRO stage 3 checkpoint was partitioned over; else 0 */
+    ldr_export_header exported;
+    LDR_LIST(ldr_crc_range) crcs;
+} ldr_checkpoint;
+
+/* Finds the model at `path` (a folder, a file, or a name in the Hugging Face cache) and reads its
+ * headers. A folder with a configuration and no weights opens with a NULL format. Close the
+ * checkpoint after a failure too. */
+ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
+                               ldr_checkpoint *checkpoint, ldr_error *error);
+void ldr_checkpoint_close(ldr_checkpoint *checkpoint);
+
+#endif

@@ -1,0 +1,26 @@
+/* The compiled form of a load: a flat list of strided copies from sources to targets. */
+#ifndef LDR_PLAN_TRANSFER_H
+#define LDR_PLAN_TRANSFER_H
+
+#include "host/io/source.h"
+#include "kernels/copy.h"
+
+/* One ldr_copy with offsets in place of its two pointers. Never empty. The update's factors are in
+ * host memory. Transfers of one list may read the same bytes, but never write the same bytes. */
+typedef struct ldr_transfer {
+    const ldr_source *source; /* NULL to write zeros, over a range that is then contiguous */
+    uint64_t source_offset;   /* bytes */
+    size_t target;            /* position in the run's targets */
+    uint64_t target_offset;   /* bytes */
+    ldr_copy copy;            /* with NULL pointers */
+} ldr_transfer;
+
+typedef LDR_LIST(ldr_transfer) ldr_transfers;
+
+/* The part of a transfer that starts at (row, column) and has that many rows and columns. */
+ldr_transfer ldr_transfer_slice(const ldr_transfer *transfer, int64_t row, int64_t rows,
+                                int64_t column, int64_t columns);
+/* The same transfer with its rows and columns exchanged. */
+ldr_transfer ldr_transfer_swapped(const ldr_transfer *transfer);
+
+#endif

@@ -1,0 +1,68 @@
+/* The one kernel: a strided copy of a matrix, with an optional cast and low-rank update. The
+ * reference, the vector code and the CUDA code give the same bits. */
+#ifndef LDR_KERNELS_COPY_H
+#define LDR_KERNELS_COPY_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum ldr_element {
+    LDR_ELEMENT_F16,
+    LDR_ELEMENT_BF16,
+    LDR_ELEMENT_F32,
+    LDR_ELEMENT_F64,
+    LDR_ELEMENT_BITS8,
+    LDR_ELEMENT_BITS16,
+    LDR_ELEMENT_BITS32,
+    LDR_ELEMENT_BITS64
+} ldr_element;
+
+static inline int64_t ldr_element_bytes(ldr_element element) {
+    static const int64_t bytes[] = {2, 2, 4, 8, 1, 2, 4, 8};
+    return bytes[element];
+}
+
+/* Distances between neighbours, in elements. Never negative. */
+typedef struct ldr_strides {
+    int64_t row, column;
+} ldr_strides;
+
+/* Element (i, j) becomes, with each step rounded to fp32:
+ *
+ *     sum = 0;  for k in 0..rank-1:  sum = fma(row_factors(i, k), column_factors(j, k), sum)
+ *     value = (source(i, j) + sum * scale) * row_gains(i) * column_gains(j)
+ *
+ * Factor (i, k) is at factors[i + k * pitch]. The two axes are alike, so a copy can swap them. */
+typedef struct ldr_update {
+    int64_t rank; /* 0 for no update */
+    const float *row_factors, *column_factors;
+    int64_t row_pitch, column_pitch;
+    const float *row_gains, *column_gains; /* NULL for none */
+    float scale;
+} ldr_update;
+
+/* With equal element types and no update, bits move unchanged. Otherwise both types are floats,
+ * the value passes through fp32 as in PyTorch, and it is rounded to nearest even. The destination
+ * is aligned to its element, and the source need not be. Source strides may be 0. */
+typedef struct ldr_copy {
+    const void *source;
+    void *destination;
+    int64_t rows, columns;
+    ldr_strides source_strides, destination_strides;
+    ldr_element source_type, destination_type;
+    ldr_update update;
+} ldr_copy;
+
+/* Both return true if a finite source value became infinite. */
+bool ldr_copy_reference(const ldr_copy *copy);
+/* The fastest code that this processor runs. */
+bool ldr_copy_cpu(const ldr_copy *copy);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
