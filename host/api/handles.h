@@ -31,6 +31,8 @@ struct ldr_weights {
     const char *source_folder;
     const ldr_file_identity *sources;
     size_t source_count;
+
+    int lease; /* for attached weights, the connection to their server; 0 if there is none */
 };
 
 #endif

@@ -186,6 +186,27 @@ LDR_API ldr_status ldr_verify(const char *path, const ldr_options *options,
                               ldr_progress_fn progress, void *context, ldr_info **report,
                               ldr_error *error);
 
+/* ---- Sharing: weights that another process holds ---- */
+
+/* Has the `loader serve` at the socket that the `server` option names load the model, unless it
+ * holds it already, and maps the result without a copy: host memory copy-on-write, GPU memory
+ * read-only. The server keeps the model until the weights are freed or this process ends, and the
+ * weights stay valid whatever happens to the server. Their report is the load's, with "server". */
+LDR_API ldr_status ldr_attach(const char *path, const ldr_options *options,
+                              ldr_progress_fn progress, void *context, ldr_weights **weights,
+                              ldr_error *error);
+
+/* For servers: sends weights that were loaded with the `shareable` option over a connected Unix
+ * socket, as the last step of ldr_attach at its other end. It waits while the socket is full, up
+ * to the socket's SO_SNDTIMEO, and leaves it open. */
+LDR_API ldr_status ldr_weights_share(const ldr_weights *weights, int connection, ldr_error *error);
+
+/* As ldr_export, from attached or shareable weights. Of `options`, which may be NULL, only those of
+ * exports count. */
+LDR_API ldr_status ldr_weights_export(const ldr_weights *weights, const ldr_options *options,
+                                      const char *out, ldr_progress_fn progress, void *context,
+                                      ldr_info **report, ldr_error *error);
+
 /* ---- Plugins ---- */
 
 /* Lists the plugins that ldr_open would find now, and the files that it would skip. */
