@@ -38,6 +38,12 @@ ldr_status ldr_files_add_memory(ldr_files *files, const char *name, const void *
                                 ldr_source **source, ldr_error *error);
 void ldr_files_close(ldr_files *files);
 
+/* Fails, as a truncated file, unless the source holds that range. */
+ldr_status ldr_source_check_range(const ldr_source *source, uint64_t offset, uint64_t length,
+                                  ldr_error *error);
+/* Fails if the file has been written to since it was opened. */
+ldr_status ldr_source_check_unchanged(const ldr_source *source, ldr_error *error);
+
 /* Reads exactly `length` bytes, through the page cache, on the calling thread. */
 ldr_status ldr_source_read(const ldr_source *source, uint64_t offset, void *buffer, size_t length,
                            ldr_error *error);
