@@ -3,6 +3,7 @@
 #define LDR_FORMATS_CHECKPOINT_H
 
 #include "host/base/dtype.h"
+#include "host/base/map.h"
 #include "host/config/settings.h"
 #include "host/io/source.h"
 
@@ -63,16 +64,21 @@ typedef struct ldr_checkpoint {
     const char *format; /* "safetensors", "pytorch", "zero", "paddle"; NULL with no weights */
     json_t *config;     /* config.json, params.json or an export's own; NULL if there is none */
     const char *config_path;
+    /* Why the file at config_path could not be read; else NULL. Only a raw load can go on. */
+    const char *config_error;
 
     LDR_LIST(ldr_stored) tensors; /* shard by shard, in file order */
-    /* Where a trainer nested the weights, as "state_dict."; else "". Other names lie beside them.
-     */
+    /* Where a trainer nested the weights, as "state_dict."; else "". Other names lie beside. */
     const char *weights_prefix;
     ldr_sharding sharding;
     int shard_count; /* at least 1 */
     int zero3_ranks; /* the ranks that a ZeRO stage 3 checkpoint was partitioned over; else 0 */
     ldr_export_header exported;
     LDR_LIST(ldr_crc_range) crcs;
+
+    /* The readers' own: where each name is, and what has been spent against limits.h. */
+    ldr_map positions;
+    uint64_t name_bytes, piece_count, inflated_bytes;
 } ldr_checkpoint;
 
 /* Finds the model at `path` (a folder, a file, or a name in the Hugging Face cache) and reads its
@@ -81,5 +87,9 @@ typedef struct ldr_checkpoint {
 ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
                                ldr_checkpoint *checkpoint, ldr_error *error);
 void ldr_checkpoint_close(ldr_checkpoint *checkpoint);
+
+/* The tensor of that stored name in that shard, or NULL. */
+const ldr_stored *ldr_checkpoint_find(const ldr_checkpoint *checkpoint, const char *name,
+                                      int shard);
 
 #endif
