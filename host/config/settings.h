@@ -83,7 +83,8 @@ ldr_status ldr_settings_resolve(const ldr_options *options, const ldr_warnings *
 /* The options' warning callback; empty for NULL options. */
 ldr_warnings ldr_options_warnings(const ldr_options *options);
 /* Every stated option as key: value (a list for a repeatable key), with `config` expanded, such
- * that ldr_options_set of each gives the same options. NULL when memory runs out. */
+ * that ldr_options_set of each gives the same options. Values are strings, and `serve` is left
+ * out. NULL when memory runs out. */
 json_t *ldr_options_stated(const ldr_options *options);
 
 #endif
