@@ -46,6 +46,9 @@ typedef struct ldr_export_header {
     int tp, pp;
     const char *plugin; /* NULL for raw */
     json_t *probes;     /* see ldr_manifest; owned; may be NULL */
+    /* The tensors of ranks that repeat another, which only a verification reads. */
+    const ldr_stored *replicas;
+    size_t replica_count;
 } ldr_export_header;
 
 /* Bytes with a stored CRC-32, as a zip's members have. */

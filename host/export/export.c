@@ -1,0 +1,83 @@
+#include "host/base/info.h"
+#include "host/export/writer.h"
+#include "host/formats/export_record.h"
+
+#include <stdlib.h>
+
+static bool is_written(const ldr_writer *writer, const ldr_output *output) {
+    return output->alias_of == LDR_NO_ALIAS && !(writer->prefix && output->tied_copy);
+}
+
+static ldr_status group_by_rank(ldr_writer *writer, ldr_error *error) {
+    const ldr_manifest *manifest = writer->job->manifest;
+    writer->slots = LDR_NEW(&writer->staging.arena, ldr_slot, manifest->count + 1);
+    if (!writer->slots)
+        return ldr_out_of_memory(error);
+    bool single = manifest->rank >= 0;
+    size_t next = 0;
+    for (int i = 0; i < (single ? 1 : manifest->tp * manifest->pp); i++) {
+        ldr_group group = {.slots = writer->slots + writer->slot_count,
+                           .rank = single ? manifest->rank : i};
+        for (; next < manifest->count && (single || manifest->outputs[next].rank == i); next++) {
+            const ldr_output *output = &manifest->outputs[next];
+            if (is_written(writer, output))
+                group.slots[group.count++] =
+                    (ldr_slot){.output = output, .stored_name = output->name};
+        }
+        writer->slot_count += group.count;
+        if (!LDR_PUSH(&writer->groups, group))
+            return ldr_out_of_memory(error);
+    }
+    return LDR_OK;
+}
+
+static ldr_status check_folder(ldr_writer *writer, ldr_error *error) {
+    ldr_names earlier = {0};
+    ldr_status status = ldr_find_earlier(writer, &earlier, error);
+    free(earlier.items);
+    return status;
+}
+
+static ldr_status list_paths(const ldr_staging *staging, json_t **paths, ldr_error *error) {
+    *paths = json_array();
+    for (size_t i = 0; i < staging->files.count; i++)
+        if (json_array_append_new(*paths, ldr_json_text(staging->files.items[i].path)) != 0)
+            return ldr_out_of_memory(error);
+    return LDR_OK;
+}
+
+static ldr_status run(ldr_writer *writer, json_t **paths, ldr_error *error) {
+    LDR_TRY(group_by_rank(writer, error));
+    LDR_TRY(ldr_safetensors_lay_out(writer, error));
+    LDR_TRY(check_folder(writer, error));
+    LDR_TRY(list_paths(&writer->staging, paths, error));
+    LDR_TRY(ldr_staging_create(&writer->staging, error));
+    LDR_TRY(ldr_stream_slots(writer, error));
+    LDR_TRY(ldr_safetensors_finish(writer, error));
+    for (size_t i = 0; i < writer->staging.files.count; i++) {
+        LDR_TRY(ldr_staging_flush(&writer->staging, i, error));
+        LDR_TRY(ldr_progress_add(writer->job->progress, 0, error));
+    }
+    return ldr_publish(writer, error);
+}
+
+ldr_status ldr_export_write(const ldr_export_job *job, json_t **written, ldr_error *error) {
+    *written = NULL;
+    if (!job->out || !*job->out)
+        return ldr_fail(error, LDR_ERROR_USAGE, "an export needs a folder: give --out DIR");
+    if (job->settings->format == LDR_FORMAT_PADDLE)
+        return ldr_fail(error, LDR_ERROR_USAGE, "this build writes safetensors only");
+    ldr_writer writer = {
+        .job = job, .staging.folder = job->out, .pending = LDR_PENDING_FOLDER, .replicas = 1};
+    json_t *paths = NULL;
+    ldr_status status = run(&writer, &paths, error);
+    if (status == LDR_OK)
+        *written = json_incref(paths);
+    json_decref(paths);
+    json_decref(writer.companion_names);
+    ldr_files_close(&writer.companion_sources);
+    free(writer.companions.items);
+    free(writer.groups.items);
+    ldr_staging_close(&writer.staging);
+    return status;
+}

@@ -1,0 +1,81 @@
+/* Writes what host/formats/export_record.c reads. */
+#include "host/config/hjson.h"
+#include "host/export/writer.h"
+#include "host/formats/export_record.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+static bool put(json_t *record, const char *key, json_t *value) {
+    return json_object_set_new(record, key, value) == 0;
+}
+
+static bool put_number(json_t *record, const char *key, int number) {
+    return put(record, key, json_sprintf("%d", number));
+}
+
+static bool put_digest(json_t *record, const char *key, uint64_t digest) {
+    return put(record, key, json_sprintf("%016" PRIx64, digest));
+}
+
+static bool put_json(json_t *record, const char *key, const json_t *value) {
+    if (!value)
+        return true;
+    char *text = ldr_json_write(value, 0);
+    bool done = text && put(record, key, json_string(text));
+    free(text);
+    return done;
+}
+
+static bool put_position(json_t *record, const ldr_group *group) {
+    if (group->rank >= 0)
+        return put_number(record, LDR_KEY_RANK, group->rank);
+    return put_number(record, LDR_KEY_SHARD, group->shard) &&
+           put_number(record, LDR_KEY_SHARDS, group->shards);
+}
+
+static bool put_tensors(json_t *record, const ldr_group *group) {
+    ldr_arena keys = {0};
+    uint64_t shapes = 0;
+    bool done = true;
+    for (size_t i = 0; done && i < group->count; i++) {
+        const ldr_output *output = group->slots[i].output;
+        const char *key = ldr_arena_format(&keys, LDR_KEY_CHECKSUM "%s", output->name);
+        done = key && put_digest(record, key, group->slots[i].checksum);
+        shapes += ldr_shape_digest(output->name, output->shape, output->ndim);
+    }
+    ldr_arena_free(&keys);
+    return done && put_digest(record, LDR_KEY_SHAPES, shapes);
+}
+
+json_t *ldr_group_record(const ldr_writer *writer, const ldr_group *group) {
+    const ldr_manifest *manifest = writer->job->manifest;
+    json_t *record = json_object();
+    /* transformers refuses a safetensors file with metadata that lacks "format". */
+    if ((writer->prefix || put(record, "format", json_string("pt"))) &&
+        put_number(record, LDR_KEY_VERSION, LDR_EXPORT_VERSION) &&
+        put(record, LDR_KEY_FINGERPRINT, json_string(writer->job->fingerprint.text)) &&
+        put(record, LDR_KEY_LAYOUT, json_string(ldr_layout_name(manifest->layout))) &&
+        put_number(record, LDR_KEY_TP, manifest->tp) &&
+        put_number(record, LDR_KEY_PP, manifest->pp) && put_position(record, group) &&
+        (!manifest->plugin || put(record, LDR_KEY_PLUGIN, json_string(manifest->plugin))) &&
+        put_json(record, LDR_KEY_CONFIG, manifest->config) &&
+        put_json(record, LDR_KEY_PROBES, manifest->probes) &&
+        put_json(record, LDR_KEY_FILES, writer->companion_names) && put_tensors(record, group))
+        return record;
+    json_decref(record);
+    return NULL;
+}
+
+ldr_status ldr_write_json_file(ldr_writer *writer, size_t file, json_t *value, ldr_error *error) {
+    char *text = value ? ldr_json_write(value, 2) : NULL;
+    json_decref(value);
+    if (!text)
+        return ldr_out_of_memory(error);
+    size_t length = strlen(text);
+    text[length] = '\n';
+    ldr_status status = ldr_staging_write(&writer->staging, file, 0, text, length + 1, error);
+    free(text);
+    return status;
+}
