@@ -14,6 +14,7 @@ enum {
     LDR_MAX_INFLATED_BYTES = 64 << 20,
     LDR_MAX_PICKLE_MEMORY = 256 << 20,
     LDR_MAX_PICKLE_STEPS = 32000000,
+    LDR_MAX_PICKLE_STACK = 2100000, /* a dictionary of LDR_MAX_TENSORS fits */
     LDR_MAX_PICKLE_NESTING = 100,
     /* Views may repeat bytes: this many times the file, beyond a first GiB. */
     LDR_MAX_VIEW_EXPANSION = 256
