@@ -1,0 +1,67 @@
+# A thin front for CMake and scripts/. `make help` lists the targets.
+
+BUILD ?= build
+JOBS ?= $(shell nproc)
+PREFIX ?= /usr/local
+CMAKE_FLAGS ?=
+FUZZ_SECONDS ?= 5
+PEERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/loader/peers
+CTEST := ctest --output-on-failure --no-tests=error --parallel $(JOBS)
+
+export LOADER_BUILD := $(abspath $(BUILD))
+export JOBS
+
+.PHONY: all demo test test-peers lint sanitize fuzz bench bench-peers gpu-bundle install clean \
+        help everything peers-environment
+.NOTPARALLEL:
+
+all: ## build the library, the plugins and build/bin/loader
+	@scripts/build $(BUILD) loader_cli $(CMAKE_FLAGS)
+
+demo: all ## fetch a small model and load it
+	@model=$$(scripts/fetch-demo-model) && set -x && $(BUILD)/bin/loader "$$model"
+
+test: everything ## run the C tests
+	cd $(BUILD) && $(CTEST)
+
+test-peers: everything peers-environment ## compare with PyTorch, transformers and others
+	"$(PEERS)/bin/python" -m pytest -q -rs --durations=10 tests/peers $(PYTEST_FLAGS)
+
+sanitize: ## run the C tests under ASan and UBSan
+	@scripts/install-packages test
+	@scripts/build $(BUILD)-sanitize all $(CMAKE_FLAGS) -DLOADER_SANITIZE=address,undefined
+	cd $(BUILD)-sanitize && LOADER_BUILD=$$PWD $(CTEST)
+
+lint: everything peers-environment ## run the formatters' checks and the linters
+	@scripts/install-packages lint
+	PATH="$$PATH:$(PEERS)/bin" scripts/lint
+
+fuzz: everything ## fuzz each parser for FUZZ_SECONDS
+	@scripts/install-packages fuzz
+	tests/fuzz/run $(FUZZ_SECONDS)
+
+bench: everything ## measure against a plain read of the same bytes
+	tests/bench/run
+
+bench-peers: everything peers-environment ## measure against other loaders
+	tests/bench/run-peers
+
+gpu-bundle: everything ## pack the GPU tests and benchmark for a machine with only a driver
+	tests/gpu/bundle
+
+install: everything ## install under PREFIX
+	cmake --install $(BUILD) --prefix "$(PREFIX)"
+
+clean: ## remove what was compiled
+	@for folder in $(BUILD) $(BUILD)-sanitize; do \
+	    [ ! -f "$$folder/CMakeCache.txt" ] || cmake --build "$$folder" --target clean; done
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
+
+everything:
+	@scripts/install-packages test
+	@scripts/build $(BUILD) all $(CMAKE_FLAGS)
+
+peers-environment:
+	@scripts/peers-environment
