@@ -10,6 +10,13 @@ target_include_directories(loader_objects PUBLIC ${PROJECT_SOURCE_DIR}
 target_compile_definitions(loader_objects PRIVATE LDR_VERSION="${PROJECT_VERSION}")
 target_link_libraries(loader_objects PUBLIC loader_kernels PkgConfig::LIBRARY_NEEDS
                                             Threads::Threads ${CMAKE_DL_LIBS} m)
+if(TARGET loader_cuda)
+  file(GLOB gpu_sources CONFIGURE_DEPENDS device/cuda/*.c)
+  target_link_libraries(loader_objects PUBLIC loader_cuda)
+else()
+  set(gpu_sources device/cpu_only/gpu.c)
+endif()
+target_sources(loader_objects PRIVATE ${gpu_sources})
 
 # The same code with its inner functions reachable, for tests.
 add_library(loader_core STATIC)

@@ -32,11 +32,16 @@ void ldr_block_free(ldr_block *block);
 ldr_status ldr_device_read(int device, const void *from, void *to, uint64_t bytes,
                            ldr_error *error);
 
+/* Checks that a caller's range starts and ends in that GPU's memory: one stray write would end the
+ * context, and with it the caller's own work. Host memory always passes. */
+ldr_status ldr_device_check_range(int device, const void *data, uint64_t bytes, ldr_error *error);
+
 /* Ends writing to a filled, shareable block: host memory is sealed. `data` stays the same. */
 ldr_status ldr_block_seal(ldr_block *block, ldr_error *error);
 /* A new descriptor for a sealed block, which keeps its memory alive. The caller closes it. */
 ldr_status ldr_block_share(const ldr_block *block, int *descriptor, ldr_error *error);
-/* Maps a shared block: host memory copy-on-write, GPU memory read-only. Borrows the descriptor. */
+/* Maps a shared block: host memory copy-on-write, GPU memory read-only. Borrows the descriptor.
+ * `bytes` is the size that the block was allocated with. */
 ldr_status ldr_block_attach(int device, uint64_t bytes, int descriptor, ldr_block *block,
                             ldr_error *error);
 

@@ -17,14 +17,15 @@ typedef struct ldr_upload {
     size_t target; /* whose overflow flag it sets */
 } ldr_upload;
 
-/* Pins `ring`: page-aligned, slot_count slots of slot_bytes, and alive until the uploader is freed.
- */
+/* `ring` is page-aligned, has slot_count slots of slot_bytes, and is alive until the uploader is
+ * freed. The first run pins it; if the driver refuses, uploads are slower but still right. */
 ldr_status ldr_uploader_new(void *ring, size_t slot_bytes, size_t slot_count,
                             ldr_uploader **uploader, ldr_error *error);
 /* Starts a run with that many targets, on those GPUs. */
 ldr_status ldr_uploader_begin(ldr_uploader *uploader, const int *devices, size_t device_count,
                               size_t target_count, ldr_error *error);
-/* Queues the copies out of one filled slot, and may return before they have read it. */
+/* Queues the copies out of one filled slot, and may return before they have read it. Their
+ * factors must last until the run finishes. */
 ldr_status ldr_uploader_submit(ldr_uploader *uploader, size_t slot, const ldr_upload *uploads,
                                size_t count, ldr_error *error);
 /* Waits until the slot may be written again. */
@@ -34,6 +35,7 @@ ldr_status ldr_uploader_zero(ldr_uploader *uploader, int device, void *destinati
 /* Waits for all queued work, and sets overflowed[target] where a cast overflowed. Call it after a
  * failure too, before any target is freed. */
 ldr_status ldr_uploader_finish(ldr_uploader *uploader, bool *overflowed, ldr_error *error);
+bool ldr_uploader_pinned(const ldr_uploader *uploader);
 void ldr_uploader_free(ldr_uploader *uploader);
 
 #endif

@@ -1,0 +1,27 @@
+/* A lane is one stream with staging memory of its own. The stream's order alone keeps an upload
+ * from overwriting staging that an earlier kernel still reads. */
+#ifndef LDR_DEVICE_CUDA_LANE_H
+#define LDR_DEVICE_CUDA_LANE_H
+
+#include "host/device/cuda/driver.h"
+#include "host/device/upload.h"
+
+#define LDR_LANE_FACTOR_BYTES ((size_t)4 << 20)
+
+typedef struct ldr_lane {
+    const ldr_gpu *gpu;
+    CUstream stream;
+    CUdeviceptr sources; /* as large as a slot */
+    CUdeviceptr factors; /* LDR_LANE_FACTOR_BYTES */
+    CUdeviceptr overflow_flags;
+} ldr_lane;
+
+/* The bytes from a copy's first source element to the end of its last. */
+uint64_t ldr_source_span(const ldr_copy *copy);
+
+/* Queues those of the uploads that are for the lane's GPU, whose context is current. For one thread
+ * at a time. */
+ldr_status ldr_lane_queue(const ldr_lane *lane, const char *slot, const ldr_upload *uploads,
+                          size_t count, ldr_error *error);
+
+#endif

@@ -1,0 +1,44 @@
+/* What the host passes to the CUDA copy kernel: several copies per launch, as its one argument. */
+#ifndef LDR_KERNELS_CUDA_BATCH_H
+#define LDR_KERNELS_CUDA_BATCH_H
+
+#include "kernels/copy.h"
+
+#define LDR_CUDA_KERNEL_NAME "ldr_copy_batch"
+
+enum {
+    LDR_CUDA_TILE = 64,     /* a block copies a square of this many elements a side */
+    LDR_CUDA_THREADS = 256, /* per block, along x */
+    LDR_CUDA_BATCH_JOBS = 32
+};
+
+enum {
+    LDR_JOB_TRANSPOSES = 1 << 0,        /* the destination's neighbours lie down the rows */
+    LDR_JOB_COLUMN_GAINS_FIRST = 1 << 1 /* the host swapped the axes, and rounding keeps order */
+};
+
+/* An ldr_copy with device addresses. The source's neighbours lie along the columns. The factors
+ * are dense: their pitches are `rows` and `columns`. */
+typedef struct ldr_cuda_job {
+    uint64_t source, destination;
+    int64_t rows, columns;
+    ldr_strides source_steps, destination_steps; /* in bytes */
+    uint64_t row_factors, column_factors;
+    uint64_t row_gains, column_gains; /* 0 for none */
+    uint32_t rank;
+    float scale;
+    uint32_t target; /* its bit in the overflow flags */
+    uint8_t source_type, destination_type;
+    uint16_t flags; /* LDR_JOB_ */
+} ldr_cuda_job;
+
+typedef struct ldr_cuda_batch {
+    uint64_t overflow_flags;                 /* 32-bit words */
+    uint32_t tile_ends[LDR_CUDA_BATCH_JOBS]; /* job j has the blocks below this, after job j - 1 */
+    ldr_cuda_job jobs[LDR_CUDA_BATCH_JOBS];
+} ldr_cuda_batch;
+
+/* The compiled kernel, as a fatbin. */
+extern const unsigned char ldr_cuda_image[];
+
+#endif
