@@ -94,7 +94,7 @@ static void drop_operands(cli_run *run, size_t count) {
 static void pick_command(cli_run *run) {
     if (words_matched(run, "help")) {
         drop_operands(run, 1);
-        run->given[run->given_count++] = (struct cli_given){find_flag("help", 4), "true"};
+        run->help = true;
     }
     size_t longest = 0;
     run->command = cli_commands;
@@ -124,6 +124,7 @@ int cli_parse(int count, char **arguments, cli_run *run) {
             return CLI_USAGE;
     }
     pick_command(run);
+    run->help = run->help || cli_value(run, "help");
     run->json = cli_value(run, "json") != NULL;
     return CLI_DONE;
 }

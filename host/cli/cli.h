@@ -28,7 +28,7 @@ enum {
 typedef struct cli_flag {
     const char *name;  /* NULL ends the table */
     const char *value; /* as help shows it; NULL for a switch */
-    unsigned group;
+    uint64_t group;
     const char *help;
     bool own; /* not an option of the library's, and so refused outside its group's commands */
 } cli_flag;
@@ -58,7 +58,7 @@ struct cli_run {
         const char *value;
     } * given; /* in order */
     size_t given_count;
-    bool json;
+    bool help, json;
     ldr_options *options; /* with every flag that is the library's */
     ldr_info *settings;   /* their report */
 };

@@ -16,7 +16,7 @@ static void fill_closed_streams(void) {
 }
 
 static int dispatch(cli_run *run) {
-    if (cli_value(run, "help")) {
+    if (run->help) {
         cli_print_help(run->named ? run->command : NULL);
         return CLI_DONE;
     }
