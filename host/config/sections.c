@@ -58,6 +58,11 @@ static ldr_status check_section(const document *from, const char *path) {
                : wrong_type(from, path, "an object", section);
 }
 
+/* A NULL note, as from a failed allocation, is out of memory. */
+static ldr_status add_note(const document *from, const char *note) {
+    return note && LDR_PUSH(&from->options->notes, note) ? LDR_OK : ldr_out_of_memory(from->error);
+}
+
 /* ---- Values, spelled as on the command line ---- */
 
 static bool spell_scalar(const json_t *value, ldr_characters *text) {
@@ -158,11 +163,9 @@ static ldr_status read_precision(const document *from) {
         if (!json_is_true(value) && !is_text(value, "true") && !is_count(value, 1))
             return wrong_type(from, path, "true, false or \"auto\"", value);
         if (bf16_path && ldr_equal(switches[i].dtype, "fp16")) {
-            const char *note =
-                ldr_arena_format(&from->options->arena, "%s and %s are both on in %s; using bf16",
-                                 bf16_path, path, from->name);
-            return note && LDR_PUSH(&from->options->notes, note) ? LDR_OK
-                                                                 : ldr_out_of_memory(from->error);
+            return add_note(from, ldr_arena_format(&from->options->arena,
+                                                   "%s and %s are both on in %s; using bf16",
+                                                   bf16_path, path, from->name));
         }
         LDR_TRY(state_text(from, ldr_option_find("dtype"), path, switches[i].dtype));
         bf16_path = path;
@@ -220,6 +223,23 @@ static ldr_status read_setting(const document *from, const char *key, json_t *va
     return path ? state_value(from, option, path, value) : ldr_out_of_memory(from->error);
 }
 
+/* Other programs' keys are ignored in silence, but not what was probably meant for this one. */
+static ldr_status note_idle_keys(const document *from) {
+    ldr_arena *arena = &from->options->arena;
+    const char *key;
+    json_t *value;
+    if (json_object_size(from->root) == 0)
+        return add_note(from,
+                        ldr_arena_format(arena, "%s is empty, so it sets nothing", from->name));
+    json_object_foreach(from->root, key, value) {
+        if (ldr_option_find(key) && !is_unset(value))
+            LDR_TRY(add_note(
+                from, ldr_arena_format(arena, "%s in %s is ignored; to set it, put it under loader",
+                                       key, from->name)));
+    }
+    return LDR_OK;
+}
+
 static ldr_status read_sections(const document *from) {
     const char *key;
     json_t *value, *section = json_object_get(from->root, "loader");
@@ -229,7 +249,7 @@ static ldr_status read_sections(const document *from) {
     json_object_foreach(section, key, value) {
         LDR_TRY(read_setting(from, key, value));
     }
-    return LDR_OK;
+    return note_idle_keys(from);
 }
 
 static ldr_status configure(ldr_options *options, const char *argument, int includes,
