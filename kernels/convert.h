@@ -141,10 +141,8 @@ LDR_ELEMENTWISE uint32_t ldr_updated(const ldr_update *update, int64_t row, int6
 #else
     value += sum * update->scale;
 #endif
-    if (update->row_gains)
-        value *= update->row_gains[row];
-    if (update->column_gains)
-        value *= update->column_gains[column];
+    value *= (update->row_gains ? update->row_gains[row] : 1.0F) *
+             (update->column_gains ? update->column_gains[column] : 1.0F);
     memcpy(&single, &value, sizeof single);
     return single;
 }

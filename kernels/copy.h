@@ -34,7 +34,7 @@ typedef struct ldr_strides {
 /* Element (i, j) becomes, with each step rounded to fp32:
  *
  *     sum = 0;  for k in 0..rank-1:  sum = fma(row_factors(i, k), column_factors(j, k), sum)
- *     value = (source(i, j) + sum * scale) * row_gains(i) * column_gains(j)
+ *     value = (source(i, j) + sum * scale) * (row_gains(i) * column_gains(j))
  *
  * Factor (i, k) is at factors[i + k * pitch]. The two axes are alike, so a copy can swap them. */
 typedef struct ldr_update {
@@ -57,10 +57,23 @@ typedef struct ldr_copy {
     ldr_update update;
 } ldr_copy;
 
-/* Both return true if a finite source value became infinite. */
+static inline int64_t ldr_byte_offset(ldr_strides strides, ldr_element type, int64_t row,
+                                      int64_t column) {
+    return (row * strides.row + column * strides.column) * ldr_element_bytes(type);
+}
+
+/* The part that starts at (row, column) and has that many rows and columns. NULL stays NULL. */
+ldr_copy ldr_copy_part(const ldr_copy *copy, int64_t row, int64_t rows, int64_t column,
+                       int64_t columns);
+/* The same copy with its rows and columns exchanged. */
+ldr_copy ldr_copy_swapped(const ldr_copy *copy);
+
+/* Each returns true if a finite source value became infinite. */
 bool ldr_copy_reference(const ldr_copy *copy);
 /* The fastest code that this processor runs. */
 bool ldr_copy_cpu(const ldr_copy *copy);
+/* What that is on a processor without vector code of its own. */
+bool ldr_copy_portable(const ldr_copy *copy);
 
 #ifdef __cplusplus
 }

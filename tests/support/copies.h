@@ -1,0 +1,19 @@
+/* Random copies, for testing kernels and the pipeline against the reference. */
+#ifndef TESTS_SUPPORT_COPIES_H
+#define TESTS_SUPPORT_COPIES_H
+
+#include "kernels/copy.h"
+
+#include <stddef.h>
+
+/* Any types, any strides and sometimes an update, with NULL pointers and sides up to `longest`. No
+ * two elements share a destination. The factors are static. */
+ldr_copy random_copy(uint64_t *seed, int64_t longest);
+
+enum { LONGEST_RANDOM_COPY = 1000 };
+
+/* Bytes that are ordinary values in every float type, however they are aligned. One byte in
+ * `wild_every` is anything at all; 0 for none. */
+void fill_with_floats(uint64_t *seed, void *bytes, size_t size, int64_t wild_every);
+
+#endif
