@@ -31,7 +31,8 @@ ldr_status ldr_runner_run(ldr_runner *runner, ldr_transfers *transfers, ldr_targ
                           size_t target_count, ldr_progress *progress, ldr_error *error);
 /* Totals over all runs so far. */
 uint64_t ldr_runner_bytes_read(const ldr_runner *runner);
-/* Time and bytes of "read", "transform" and "upload", and the read "mode". NULL without memory. */
+/* "seconds" and "bytes" under each of "read", "page_faults", "transform" and "upload"; the read
+ * "mode", the "threads", and a sentence that names the "bottleneck". NULL without memory. */
 json_t *ldr_runner_profile(const ldr_runner *runner);
 void ldr_runner_free(ldr_runner *runner);
 

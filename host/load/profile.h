@@ -1,0 +1,33 @@
+/* Where the pipeline's time goes. */
+#ifndef LDR_LOAD_PROFILE_H
+#define LDR_LOAD_PROFILE_H
+
+#include <jansson.h>
+#include <stdint.h>
+
+typedef enum ldr_stage {
+    LDR_STAGE_READ,
+    LDR_STAGE_PAGE_FAULTS,
+    LDR_STAGE_TRANSFORM,
+    LDR_STAGE_UPLOAD,
+    LDR_STAGE_COUNT
+} ldr_stage;
+
+/* Stages overlap, so a stage's seconds are its mean over the threads. They then add up to about the
+ * time that passed. */
+typedef struct ldr_profile {
+    double seconds[LDR_STAGE_COUNT];
+    uint64_t bytes[LDR_STAGE_COUNT];
+    uint64_t direct_bytes;  /* of those read */
+    double processor_time;  /* seconds that the threads spent running, summed */
+    double processor_limit; /* the most that the cores could have given them */
+    double storage_seconds; /* of the read stage's, those in runs that waited for storage */
+    size_t threads;
+} ldr_profile;
+
+/* Adds one of a run's `threads` threads to the totals. */
+void ldr_profile_add(ldr_profile *total, const ldr_profile *thread, size_t threads);
+/* NULL when memory runs out. */
+json_t *ldr_profile_json(const ldr_profile *profile);
+
+#endif

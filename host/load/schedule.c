@@ -1,0 +1,200 @@
+#include "host/load/schedule.h"
+
+#include "host/base/checked.h"
+
+#include <stdlib.h>
+
+enum {
+    /* Transposed, this many rows of 16-bit values fill a cache line of the target. */
+    ROW_MULTIPLE = 32,
+    /* Unwanted bytes that a chunk reads through, between one transfer and the next. */
+    MAX_GAP = 4096,
+    /* Bounds a chunk's list when tensors are tiny. Transfers that share bytes may exceed it. */
+    MAX_PIECES = 1024,
+    /* A read of its own costs about as much as copying this many bytes. */
+    READ_COST = 1024,
+    /* Small reads are slow on cold storage, so gathering must save this factor. */
+    GATHER_SAVING = 8
+};
+
+static uint64_t span(int64_t rows, int64_t columns, ldr_strides strides, ldr_element type) {
+    int64_t last = ldr_byte_offset(strides, type, rows - 1, columns - 1);
+    return (uint64_t)(last + ldr_element_bytes(type));
+}
+
+uint64_t ldr_row_span(const ldr_copy *copy) {
+    return span(1, copy->columns, copy->source_strides, copy->source_type);
+}
+
+uint64_t ldr_source_span(const ldr_copy *copy) {
+    return span(copy->rows, copy->columns, copy->source_strides, copy->source_type);
+}
+
+uint64_t ldr_target_span(const ldr_copy *copy) {
+    return span(copy->rows, copy->columns, copy->destination_strides, copy->destination_type);
+}
+
+uint64_t ldr_bytes_written(const ldr_copy *copy) {
+    return (uint64_t)(copy->rows * copy->columns * ldr_element_bytes(copy->destination_type));
+}
+
+static uint64_t row_step(const ldr_transfer *transfer) {
+    const ldr_copy *copy = &transfer->copy;
+    return (uint64_t)(copy->source_strides.row * ldr_element_bytes(copy->source_type));
+}
+
+static uint64_t source_end(const ldr_transfer *transfer) {
+    return transfer->source_offset + ldr_source_span(&transfer->copy);
+}
+
+static uint64_t widest_row(const ldr_schedule *schedule) {
+    return schedule->capacity / 8;
+}
+
+/* Makes the rows the source's outer axis. What is one run of elements on both sides becomes a
+ * single column, which can be cut anywhere. */
+static void normalise(ldr_transfer *transfer) {
+    ldr_copy *copy = &transfer->copy;
+    bool columns_outer = copy->rows == 1 || copy->source_strides.column > copy->source_strides.row;
+    if (copy->columns > 1 && columns_outer)
+        *transfer = ldr_transfer_swapped(transfer);
+    if (!copy->update.rank &&
+        copy->source_strides.row == copy->columns * copy->source_strides.column &&
+        copy->destination_strides.row == copy->columns * copy->destination_strides.column) {
+        copy->rows *= copy->columns;
+        copy->columns = 1;
+        copy->source_strides.row = copy->source_strides.column;
+        copy->destination_strides.row = copy->destination_strides.column;
+    }
+}
+
+static bool cut_into_bands(ldr_transfers *transfers, size_t index, uint64_t widest) {
+    const ldr_transfer whole = transfers->items[index];
+    const ldr_copy *copy = &whole.copy;
+    if (ldr_row_span(copy) <= widest)
+        return true;
+    int64_t step = copy->source_strides.column * ldr_element_bytes(copy->source_type);
+    int64_t band = LDR_MAX((int64_t)widest / step, 1);
+    transfers->items[index] = ldr_transfer_slice(&whole, 0, copy->rows, 0, band);
+    for (int64_t column = band; column < copy->columns; column += band) {
+        int64_t columns = LDR_MIN(band, copy->columns - column);
+        if (!LDR_PUSH(transfers, ldr_transfer_slice(&whole, 0, copy->rows, column, columns)))
+            return false;
+    }
+    return true;
+}
+
+static int compare(uint64_t left, uint64_t right) {
+    return (left > right) - (left < right);
+}
+
+static int by_position(const void *left, const void *right) {
+    const ldr_transfer *a = left, *b = right;
+    if (a->source == b->source)
+        return compare(a->source_offset, b->source_offset);
+    int order = compare(a->source->number, b->source->number);
+    return order ? order : compare((uintptr_t)a->source, (uintptr_t)b->source);
+}
+
+bool ldr_schedule_start(ldr_schedule *schedule, ldr_transfers *transfers, uint64_t capacity) {
+    *schedule = (ldr_schedule){.capacity = capacity};
+    for (size_t i = 0, count = transfers->count; i < count; i++) {
+        normalise(&transfers->items[i]);
+        if (!cut_into_bands(transfers, i, widest_row(schedule)))
+            return false;
+    }
+    if (transfers->count)
+        qsort(transfers->items, transfers->count, sizeof *transfers->items, by_position);
+    schedule->transfers = transfers->items;
+    schedule->count = transfers->count;
+    return true;
+}
+
+/* How many rows start before `cut`. */
+static int64_t rows_before(const ldr_transfer *transfer, uint64_t cut) {
+    uint64_t step = row_step(transfer), rows = (uint64_t)transfer->copy.rows;
+    if (cut <= transfer->source_offset)
+        return 0;
+    uint64_t fitting = step ? ldr_divide_up(cut - transfer->source_offset, step) : rows;
+    return (int64_t)LDR_MIN(fitting, rows);
+}
+
+static uint64_t lowest_offset(const ldr_schedule *schedule, const ldr_source *source) {
+    uint64_t lowest = UINT64_MAX;
+    for (size_t i = schedule->first; i <= schedule->admitted && i < schedule->count; i++)
+        if (schedule->transfers[i].source == source)
+            lowest = LDR_MIN(lowest, schedule->transfers[i].source_offset);
+    return lowest;
+}
+
+/* Admits the transfers that start before `cut`. Gives a lower cut if it has to stop early. */
+static uint64_t admit(ldr_schedule *schedule, const ldr_chunk *chunk, uint64_t cut) {
+    uint64_t covered = chunk->offset;
+    for (size_t i = schedule->first; i < schedule->admitted; i++)
+        if (schedule->transfers[i].source_offset < cut)
+            covered = LDR_MAX(covered, source_end(&schedule->transfers[i]));
+    for (; schedule->admitted < schedule->count; schedule->admitted++) {
+        const ldr_transfer *next = &schedule->transfers[schedule->admitted];
+        uint64_t offset = next->source_offset;
+        if (next->source != chunk->source || offset >= cut)
+            break;
+        bool full = schedule->admitted - schedule->first >= MAX_PIECES;
+        if (offset > covered + MAX_GAP || (full && offset >= covered && offset > chunk->offset))
+            return offset;
+        covered = LDR_MAX(covered, source_end(next));
+    }
+    return cut;
+}
+
+/* Moves the cut to a round number of rows of the first transfer that it divides. */
+static uint64_t round_cut(const ldr_schedule *schedule, uint64_t cut, uint64_t limit) {
+    const ldr_transfer *divided = NULL;
+    for (size_t i = schedule->first; i < schedule->admitted; i++) {
+        const ldr_transfer *transfer = &schedule->transfers[i];
+        int64_t rows = rows_before(transfer, cut);
+        if (rows > 0 && rows < transfer->copy.rows &&
+            (!divided || transfer->source_offset < divided->source_offset))
+            divided = transfer;
+    }
+    if (!divided)
+        return cut;
+    int64_t rows = LDR_MAX(rows_before(divided, cut) / ROW_MULTIPLE, 1) * ROW_MULTIPLE;
+    uint64_t step = row_step(divided), fitting = (limit - divided->source_offset) / step;
+    uint64_t taken = LDR_MIN((uint64_t)LDR_MIN(rows, divided->copy.rows), fitting);
+    return taken ? divided->source_offset + taken * step : cut;
+}
+
+/* Moves every row that starts before `cut` into the chunk, which may therefore end after it. */
+static bool take_rows(ldr_schedule *schedule, uint64_t cut, ldr_chunk *chunk) {
+    uint64_t reads = 0;
+    for (size_t i = schedule->first; i < schedule->admitted; i++) {
+        ldr_transfer *transfer = &schedule->transfers[i];
+        int64_t rows = rows_before(transfer, cut), columns = transfer->copy.columns;
+        if (!rows)
+            continue;
+        ldr_transfer piece = ldr_transfer_slice(transfer, 0, rows, 0, columns);
+        if (!LDR_PUSH(&chunk->pieces, piece))
+            return false;
+        chunk->length = LDR_MAX(chunk->length, source_end(&piece) - chunk->offset);
+        chunk->wanted += (uint64_t)rows * ldr_row_span(&piece.copy);
+        reads += (uint64_t)rows;
+        if (rows < transfer->copy.rows)
+            *transfer = ldr_transfer_slice(transfer, rows, transfer->copy.rows - rows, 0, columns);
+        else
+            *transfer = schedule->transfers[schedule->first++];
+    }
+    chunk->gather = (chunk->wanted + reads * READ_COST) * GATHER_SAVING < chunk->length;
+    return true;
+}
+
+bool ldr_schedule_next(ldr_schedule *schedule, uint64_t window, ldr_chunk *chunk) {
+    *chunk = (ldr_chunk){.pieces = {chunk->pieces.items, 0, chunk->pieces.capacity}};
+    if (schedule->first == schedule->count)
+        return true;
+    chunk->source = schedule->transfers[schedule->first].source;
+    chunk->offset = lowest_offset(schedule, chunk->source);
+    uint64_t limit = chunk->offset + schedule->capacity - widest_row(schedule);
+    uint64_t cut = admit(schedule, chunk, LDR_MIN(chunk->offset + window, limit));
+    cut = admit(schedule, chunk, round_cut(schedule, cut, limit));
+    return take_rows(schedule, cut, chunk);
+}

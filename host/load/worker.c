@@ -1,0 +1,181 @@
+#include "host/load/worker.h"
+
+#include "host/base/checked.h"
+
+#include <stdlib.h>
+#include <uv.h>
+
+enum {
+    /* Below this mean size, one read and many copies beat a read for each piece. */
+    MIN_IN_PLACE_BYTES = 16 << 10,
+    /* A source with a stride of 0 can fill any amount from one chunk. It stops between bands. */
+    BAND_ELEMENTS = 16 << 20
+};
+
+static void end_stage(ldr_worker *worker, ldr_stage stage, uint64_t bytes) {
+    uint64_t now = uv_hrtime();
+    worker->profile.seconds[stage] += (double)(now - worker->clock) / 1e9;
+    worker->profile.bytes[stage] += bytes;
+    worker->clock = now;
+}
+
+static const ldr_target *target_of(const ldr_worker *worker, const ldr_transfer *piece) {
+    return &worker->outputs->targets[piece->target];
+}
+
+static ldr_status read_buffered(ldr_worker *worker, uint64_t offset, void *buffer, uint64_t length,
+                                ldr_error *error) {
+    LDR_TRY(ldr_source_read(worker->chunk.source, offset, buffer, length, error));
+    if (ldr_source_is_file(worker->chunk.source))
+        worker->profile.bytes[LDR_STAGE_READ] += length;
+    return LDR_OK;
+}
+
+static void prepare_pages(ldr_worker *worker) {
+    uint64_t faulted = 0;
+    for (size_t i = 0; i < worker->chunk.pieces.count; i++) {
+        const ldr_transfer *piece = &worker->chunk.pieces.items[i];
+        if (target_of(worker, piece)->device == LDR_HOST)
+            faulted += ldr_pages_prepare(&worker->outputs->pages, target_of(worker, piece),
+                                         piece->target_offset, ldr_target_span(&piece->copy));
+    }
+    end_stage(worker, LDR_STAGE_PAGE_FAULTS, faulted);
+}
+
+/* Whether the chunk is large runs of bytes that each go, unchanged, to one place on the host. */
+static bool fits_in_place(const ldr_worker *worker) {
+    const ldr_chunk *chunk = &worker->chunk;
+    uint64_t end = chunk->offset;
+    for (size_t i = 0; i < chunk->pieces.count; i++) {
+        const ldr_transfer *piece = &chunk->pieces.items[i];
+        const ldr_copy *copy = &piece->copy;
+        if (target_of(worker, piece)->device != LDR_HOST || piece->source_offset < end ||
+            copy->source_type != copy->destination_type || copy->update.rank ||
+            copy->columns != 1 || copy->source_strides.row != 1 ||
+            copy->destination_strides.row != 1)
+            return false;
+        end = piece->source_offset + ldr_source_span(copy);
+    }
+    return chunk->wanted / chunk->pieces.count >= MIN_IN_PLACE_BYTES;
+}
+
+static ldr_status read_in_place(ldr_worker *worker, ldr_error *error) {
+    const ldr_chunk *chunk = &worker->chunk;
+    prepare_pages(worker);
+    for (size_t i = 0; i < chunk->pieces.count; i++) {
+        const ldr_transfer *piece = &chunk->pieces.items[i];
+        LDR_TRY(read_buffered(worker, piece->source_offset, piece->copy.destination,
+                              ldr_source_span(&piece->copy), error));
+    }
+    end_stage(worker, LDR_STAGE_READ, 0);
+    atomic_fetch_add(&worker->outputs->written, chunk->wanted);
+    return LDR_OK;
+}
+
+/* Packs the wanted rows into the slot, and points the pieces at them. */
+static ldr_status read_rows(ldr_worker *worker, ldr_error *error) {
+    char *next = worker->buffer;
+    for (size_t i = 0; i < worker->chunk.pieces.count; i++) {
+        ldr_transfer *piece = &worker->chunk.pieces.items[i];
+        ldr_copy *copy = &piece->copy;
+        int64_t element = ldr_element_bytes(copy->source_type);
+        uint64_t span = ldr_row_span(copy), offset = piece->source_offset;
+        copy->source = next;
+        for (int64_t row = 0; row < copy->rows; row++, next += span) {
+            LDR_TRY(read_buffered(worker, offset, next, span, error));
+            offset += (uint64_t)(copy->source_strides.row * element);
+        }
+        copy->source_strides.row = (int64_t)span / element;
+    }
+    return LDR_OK;
+}
+
+/* Reads the chunk's whole range into the slot, and points the pieces at it. */
+static ldr_status read_range(ldr_worker *worker, bool direct, ldr_error *error) {
+    const ldr_chunk *chunk = &worker->chunk;
+    uint64_t direct_bytes = 0;
+    if (direct)
+        LDR_TRY(ldr_direct_read(&worker->direct, chunk->source, chunk->offset, chunk->length,
+                                worker->buffer, &direct_bytes, error));
+    worker->profile.direct_bytes += direct_bytes;
+    worker->profile.bytes[LDR_STAGE_READ] += direct_bytes;
+    char *start = worker->buffer + (direct_bytes ? chunk->offset % LDR_DIRECT_ALIGNMENT : 0);
+    if (!direct_bytes)
+        LDR_TRY(read_buffered(worker, chunk->offset, start, chunk->length, error));
+    for (size_t i = 0; i < chunk->pieces.count; i++) {
+        ldr_transfer *piece = &chunk->pieces.items[i];
+        piece->copy.source = start + (piece->source_offset - chunk->offset);
+    }
+    return LDR_OK;
+}
+
+static ldr_status upload_pieces(ldr_worker *worker, ldr_error *error) {
+    uint64_t bytes = 0;
+    worker->uploads.count = 0;
+    for (size_t i = 0; i < worker->chunk.pieces.count; i++) {
+        const ldr_transfer *piece = &worker->chunk.pieces.items[i];
+        ldr_upload upload = {piece->copy, target_of(worker, piece)->device, piece->target};
+        if (upload.device == LDR_HOST)
+            continue;
+        if (!LDR_PUSH(&worker->uploads, upload))
+            return ldr_out_of_memory(error);
+        bytes += ldr_bytes_written(&piece->copy);
+    }
+    if (!worker->uploads.count)
+        return LDR_OK;
+    LDR_TRY(ldr_uploader_submit(worker->outputs->uploader, worker->slot, worker->uploads.items,
+                                worker->uploads.count, error));
+    end_stage(worker, LDR_STAGE_UPLOAD, bytes);
+    atomic_fetch_add(&worker->outputs->written, bytes);
+    return LDR_OK;
+}
+
+static uint64_t transform_piece(ldr_worker *worker, const ldr_transfer *piece) {
+    ldr_outputs *outputs = worker->outputs;
+    int64_t rows = piece->copy.rows, columns = piece->copy.columns;
+    int64_t band_rows = LDR_MAX(BAND_ELEMENTS / columns, 1);
+    for (int64_t row = 0; row < rows && !atomic_load(&outputs->stopped); row += band_rows) {
+        ldr_copy band =
+            ldr_copy_part(&piece->copy, row, LDR_MIN(band_rows, rows - row), 0, columns);
+        if (ldr_copy_cpu(&band))
+            atomic_store(&outputs->overflowed[piece->target], true);
+    }
+    return ldr_bytes_written(&piece->copy);
+}
+
+static void transform_pieces(ldr_worker *worker) {
+    uint64_t bytes = 0;
+    prepare_pages(worker);
+    for (size_t i = 0; i < worker->chunk.pieces.count; i++) {
+        const ldr_transfer *piece = &worker->chunk.pieces.items[i];
+        if (target_of(worker, piece)->device == LDR_HOST)
+            bytes += transform_piece(worker, piece);
+    }
+    end_stage(worker, LDR_STAGE_TRANSFORM, bytes);
+    atomic_fetch_add(&worker->outputs->written, bytes);
+}
+
+ldr_status ldr_worker_do_chunk(ldr_worker *worker, bool direct, ldr_error *error) {
+    worker->clock = uv_hrtime();
+    for (size_t i = 0; i < worker->chunk.pieces.count; i++) {
+        ldr_transfer *piece = &worker->chunk.pieces.items[i];
+        piece->copy.destination = (char *)target_of(worker, piece)->data + piece->target_offset;
+    }
+    if (!direct && fits_in_place(worker))
+        return read_in_place(worker, error);
+    if (worker->outputs->uploader) {
+        LDR_TRY(ldr_uploader_reclaim(worker->outputs->uploader, worker->slot, error));
+        end_stage(worker, LDR_STAGE_UPLOAD, 0);
+    }
+    LDR_TRY(worker->chunk.gather ? read_rows(worker, error) : read_range(worker, direct, error));
+    end_stage(worker, LDR_STAGE_READ, 0);
+    LDR_TRY(upload_pieces(worker, error));
+    transform_pieces(worker);
+    return LDR_OK;
+}
+
+void ldr_worker_release(ldr_worker *worker) {
+    ldr_direct_close(&worker->direct);
+    free(worker->chunk.pieces.items);
+    free(worker->uploads.items);
+}

@@ -1,0 +1,37 @@
+/* What a reader thread does with one chunk: reads it, and writes it to its targets. */
+#ifndef LDR_LOAD_WORKER_H
+#define LDR_LOAD_WORKER_H
+
+#include "host/device/upload.h"
+#include "host/io/direct.h"
+#include "host/load/pages.h"
+#include "host/load/profile.h"
+#include "host/load/schedule.h"
+
+/* What the workers of one run share. */
+typedef struct ldr_outputs {
+    const ldr_target *targets;
+    atomic_bool *overflowed; /* for each target */
+    ldr_uploader *uploader;  /* NULL if every target is in host memory */
+    ldr_pages pages;
+    atomic_uint_fast64_t written; /* bytes that progress has yet to count */
+    atomic_bool stopped;
+} ldr_outputs;
+
+/* Start it zeroed but for `outputs`. */
+typedef struct ldr_worker {
+    ldr_outputs *outputs;
+    ldr_chunk chunk;
+    size_t slot;
+    char *buffer; /* the slot's memory: the schedule's capacity and two direct blocks */
+    ldr_direct direct;
+    LDR_LIST(ldr_upload) uploads;
+    ldr_profile profile;
+    uint64_t clock; /* when the last stage ended, in nanoseconds */
+} ldr_worker;
+
+/* Does the worker's chunk, whose pieces it rewrites. */
+ldr_status ldr_worker_do_chunk(ldr_worker *worker, bool direct, ldr_error *error);
+void ldr_worker_release(ldr_worker *worker);
+
+#endif
