@@ -4,6 +4,7 @@
 #include "host/base/text.h"
 #include "host/formats/limits.h"
 #include "host/formats/weights.h"
+#include "host/formats/zero.h"
 
 #include <stdlib.h>
 
@@ -60,6 +61,10 @@ static ldr_status find_slices(folder_search *search, ldr_error *error) {
         checkpoint->shard_count = last + 1;
     }
     return ldr_add_file_set(checkpoint, &search->paths, search->warnings, error);
+}
+
+static ldr_status find_zero(folder_search *search, ldr_error *error) {
+    return ldr_zero_add(search->checkpoint, &search->folder, search->warnings, error);
 }
 
 /* The count in "model-00002-of-00006.safetensors"; else -1. */
@@ -184,9 +189,15 @@ static ldr_status refuse_unusable(folder_search *search, ldr_error *error) {
 ldr_status ldr_add_folder(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
                           ldr_error *error) {
     static finder *const in_order[] = {
-        find_hugging_face,      find_slices,     find_unindexed_safetensors,
-        find_unindexed_pickles, refuse_adapter,  find_only_index,
-        find_only_file,         refuse_unusable,
+        find_hugging_face,
+        find_slices,
+        refuse_adapter,
+        find_zero,
+        find_unindexed_safetensors,
+        find_unindexed_pickles,
+        find_only_index,
+        find_only_file,
+        refuse_unusable,
     };
     folder_search search = {.checkpoint = checkpoint, .warnings = warnings};
     ldr_status status = ldr_folder_list(checkpoint, checkpoint->path, &search.folder, error);
