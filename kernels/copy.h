@@ -62,6 +62,13 @@ static inline int64_t ldr_byte_offset(ldr_strides strides, ldr_element type, int
     return (row * strides.row + column * strides.column) * ldr_element_bytes(type);
 }
 
+/* Bytes from the first to the end of the last element: of one row in the source, of all rows in the
+ * source, and in the target. */
+uint64_t ldr_row_span(const ldr_copy *copy);
+uint64_t ldr_source_span(const ldr_copy *copy);
+uint64_t ldr_target_span(const ldr_copy *copy);
+uint64_t ldr_bytes_written(const ldr_copy *copy);
+
 /* The part that starts at (row, column) and has that many rows and columns. NULL stays NULL. */
 ldr_copy ldr_copy_part(const ldr_copy *copy, int64_t row, int64_t rows, int64_t column,
                        int64_t columns);

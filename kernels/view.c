@@ -45,3 +45,24 @@ ldr_copy ldr_copy_swapped(const ldr_copy *copy) {
     };
     return swapped;
 }
+
+static uint64_t span(int64_t rows, int64_t columns, ldr_strides strides, ldr_element type) {
+    int64_t last = ldr_byte_offset(strides, type, rows - 1, columns - 1);
+    return (uint64_t)(last + ldr_element_bytes(type));
+}
+
+uint64_t ldr_row_span(const ldr_copy *copy) {
+    return span(1, copy->columns, copy->source_strides, copy->source_type);
+}
+
+uint64_t ldr_source_span(const ldr_copy *copy) {
+    return span(copy->rows, copy->columns, copy->source_strides, copy->source_type);
+}
+
+uint64_t ldr_target_span(const ldr_copy *copy) {
+    return span(copy->rows, copy->columns, copy->destination_strides, copy->destination_type);
+}
+
+uint64_t ldr_bytes_written(const ldr_copy *copy) {
+    return (uint64_t)(copy->rows * copy->columns * ldr_element_bytes(copy->destination_type));
+}

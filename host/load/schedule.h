@@ -29,11 +29,4 @@ bool ldr_schedule_start(ldr_schedule *schedule, ldr_transfers *transfers, uint64
 /* Fills `chunk` with about `window` bytes, and reuses its list. False when memory runs out. */
 bool ldr_schedule_next(ldr_schedule *schedule, uint64_t window, ldr_chunk *chunk);
 
-/* Bytes from the first to the end of the last element: of one row in the source, of all rows in the
- * source, and in the target. */
-uint64_t ldr_row_span(const ldr_copy *copy);
-uint64_t ldr_source_span(const ldr_copy *copy);
-uint64_t ldr_target_span(const ldr_copy *copy);
-uint64_t ldr_bytes_written(const ldr_copy *copy);
-
 #endif

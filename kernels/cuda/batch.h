@@ -13,8 +13,7 @@ enum {
 };
 
 enum {
-    LDR_JOB_TRANSPOSES = 1 << 0,        /* the destination's neighbours lie down the rows */
-    LDR_JOB_COLUMN_GAINS_FIRST = 1 << 1 /* the host swapped the axes, and rounding keeps order */
+    LDR_JOB_TRANSPOSES = 1 << 0 /* the destination's neighbours lie down the rows */
 };
 
 /* An ldr_copy with device addresses. The source's neighbours lie along the columns. The factors

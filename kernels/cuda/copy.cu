@@ -127,12 +127,10 @@ STEP void apply_update(const ldr_cuda_job &job, int64_t row, int64_t column, int
             sums[i] = __fmaf_rn(row_factor, column_factor, sums[i]);
         }
     }
-    bool column_first = job.flags & LDR_JOB_COLUMN_GAINS_FIRST;
+    float column_gain = with_gain(1.0F, job.column_gains, column);
     FOR_EACH_ELEMENT (i, count) {
         float value = __fadd_rn(__uint_as_float(values[i]), __fmul_rn(sums[i], job.scale));
-        value = with_gain(value, column_first ? job.column_gains : 0, column);
-        value = with_gain(value, job.row_gains, row + i * SPACING);
-        value = with_gain(value, column_first ? 0 : job.column_gains, column);
+        value = __fmul_rn(value, with_gain(column_gain, job.row_gains, row + i * SPACING));
         values[i] = __float_as_uint(value);
     }
 }

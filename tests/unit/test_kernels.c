@@ -1,4 +1,3 @@
-#include "host/load/schedule.h"
 #include "kernels/float_mode.h"
 #include "kernels/steps.h"
 #include "tests/support/copies.h"

@@ -25,12 +25,6 @@ typedef struct launch {
     ldr_error *error;
 } launch;
 
-uint64_t ldr_source_span(const ldr_copy *copy) {
-    int64_t last = (copy->rows - 1) * copy->source_strides.row +
-                   (copy->columns - 1) * copy->source_strides.column;
-    return (uint64_t)((last + 1) * ldr_element_bytes(copy->source_type));
-}
-
 static bool is_row_major(const ldr_copy *copy, ldr_strides strides) {
     return (copy->columns == 1 || strides.column == 1) &&
            (copy->rows == 1 || strides.row == copy->columns);
@@ -41,22 +35,8 @@ static bool is_contiguous(const ldr_copy *copy) {
            is_row_major(copy, copy->destination_strides);
 }
 
-static ldr_copy swapped(const ldr_copy *copy) {
-    ldr_copy result = *copy;
-    const ldr_update *update = &copy->update;
-    result.rows = copy->columns;
-    result.columns = copy->rows;
-    result.source_strides = (ldr_strides){copy->source_strides.column, copy->source_strides.row};
-    result.destination_strides =
-        (ldr_strides){copy->destination_strides.column, copy->destination_strides.row};
-    result.update = (ldr_update){update->rank,         update->column_factors, update->row_factors,
-                                 update->column_pitch, update->row_pitch,      update->column_gains,
-                                 update->row_gains,    update->scale};
-    return result;
-}
-
 static bool is_plain(const ldr_copy *copy) {
-    ldr_copy other_way = swapped(copy);
+    ldr_copy other_way = ldr_copy_swapped(copy);
     return copy->source_type == copy->destination_type && copy->update.rank == 0 &&
            (is_contiguous(copy) || is_contiguous(&other_way));
 }
@@ -158,12 +138,10 @@ static ldr_strides in_bytes(ldr_strides strides, ldr_element type) {
                          strides.column * ldr_element_bytes(type)};
 }
 
-/* For a copy that fits an empty launch. `was_swapped` is whether its axes are the caller's. */
-static ldr_status add_job(launch *next, ldr_copy copy, bool was_swapped, size_t target) {
-    if (runs_down_rows(&copy, copy.source_strides)) {
-        copy = swapped(&copy);
-        was_swapped = !was_swapped;
-    }
+/* For a copy that fits an empty launch. */
+static ldr_status add_job(launch *next, ldr_copy copy, size_t target) {
+    if (runs_down_rows(&copy, copy.source_strides))
+        copy = ldr_copy_swapped(&copy);
     if (next->job_count == LDR_CUDA_BATCH_JOBS ||
         next->factor_bytes + factor_bytes_of(&copy) > LDR_LANE_FACTOR_BYTES)
         LDR_TRY(flush(next));
@@ -178,8 +156,7 @@ static ldr_status add_job(launch *next, ldr_copy copy, bool was_swapped, size_t 
         .target = (uint32_t)target,
         .source_type = (uint8_t)copy.source_type,
         .destination_type = (uint8_t)copy.destination_type,
-        .flags = (runs_down_rows(&copy, copy.destination_strides) ? LDR_JOB_TRANSPOSES : 0) |
-                 (was_swapped ? LDR_JOB_COLUMN_GAINS_FIRST : 0),
+        .flags = runs_down_rows(&copy, copy.destination_strides) ? LDR_JOB_TRANSPOSES : 0,
     };
     next->tile_count += (uint32_t)tiles_of(&copy);
     next->batch.tile_ends[next->job_count++] = next->tile_count;
@@ -187,11 +164,11 @@ static ldr_status add_job(launch *next, ldr_copy copy, bool was_swapped, size_t 
 }
 
 /* Halves the longer side until the factors fit the staging and the tiles fit a grid. */
-static ldr_status add_in_pieces(launch *next, ldr_copy copy, bool was_swapped, size_t target) {
+static ldr_status add_in_pieces(launch *next, ldr_copy copy, size_t target) {
     if (factor_bytes_of(&copy) <= LDR_LANE_FACTOR_BYTES && tiles_of(&copy) <= MAX_JOB_TILES)
-        return add_job(next, copy, was_swapped, target);
+        return add_job(next, copy, target);
     if (copy.rows < copy.columns)
-        return add_in_pieces(next, swapped(&copy), !was_swapped, target);
+        return add_in_pieces(next, ldr_copy_swapped(&copy), target);
     if (copy.rows == 1)
         return ldr_fail(next->error, LDR_ERROR_MODEL,
                         "an adapter of rank %" PRId64 " is too large to merge on a GPU",
@@ -199,8 +176,8 @@ static ldr_status add_in_pieces(launch *next, ldr_copy copy, bool was_swapped, s
     int64_t half = copy.rows / 2;
     if (half > LDR_CUDA_TILE)
         half -= half % LDR_CUDA_TILE;
-    LDR_TRY(add_in_pieces(next, rows_of(&copy, 0, half), was_swapped, target));
-    return add_in_pieces(next, rows_of(&copy, half, copy.rows - half), was_swapped, target);
+    LDR_TRY(add_in_pieces(next, rows_of(&copy, 0, half), target));
+    return add_in_pieces(next, rows_of(&copy, half, copy.rows - half), target);
 }
 
 /* A single column would fill a sliver of each tile, so it is folded into full rows and a rest. */
@@ -214,22 +191,21 @@ static ldr_status add_column(launch *next, const ldr_copy *copy, size_t target) 
     folded.destination_strides.column = copy->destination_strides.row;
     folded.destination_strides.row *= LDR_CUDA_TILE;
     if (folded.rows > 0)
-        LDR_TRY(add_in_pieces(next, folded, false, target));
-    return rest ? add_job(next, rows_of(copy, copy->rows - rest, rest), false, target) : LDR_OK;
+        LDR_TRY(add_in_pieces(next, folded, target));
+    return rest ? add_job(next, rows_of(copy, copy->rows - rest, rest), target) : LDR_OK;
 }
 
 static ldr_status add_copy(launch *next, ldr_copy copy, size_t target) {
     if (copy.update.rank > 0)
-        return add_in_pieces(next, copy, false, target);
+        return add_in_pieces(next, copy, target);
     if (is_contiguous(&copy)) {
         copy.rows *= copy.columns;
         copy.columns = 1;
         copy.source_strides.row = copy.destination_strides.row = 1;
     } else if (copy.rows == 1) {
-        copy = swapped(&copy);
+        copy = ldr_copy_swapped(&copy);
     }
-    return copy.columns == 1 ? add_column(next, &copy, target)
-                             : add_in_pieces(next, copy, false, target);
+    return copy.columns == 1 ? add_column(next, &copy, target) : add_in_pieces(next, copy, target);
 }
 
 /* The kernel's tiles hold 32 bits an element, so wider bits move as two interleaved halves. */

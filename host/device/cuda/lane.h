@@ -16,9 +16,6 @@ typedef struct ldr_lane {
     CUdeviceptr overflow_flags;
 } ldr_lane;
 
-/* The bytes from a copy's first source element to the end of its last. */
-uint64_t ldr_source_span(const ldr_copy *copy);
-
 /* Queues those of the uploads that are for the lane's GPU, whose context is current. For one thread
  * at a time. */
 ldr_status ldr_lane_queue(const ldr_lane *lane, const char *slot, const ldr_upload *uploads,
