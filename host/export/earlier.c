@@ -5,6 +5,7 @@
 #include "host/export/writer.h"
 #include "host/formats/export_record.h"
 #include "host/formats/folder.h"
+#include "host/formats/paddle.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -70,15 +71,6 @@ static bool is_earlier_companion(const survey *self, const char *name) {
     return false;
 }
 
-/* The rank of one of the Paddle set's files, or -1. */
-static int paddle_rank(const char *name, const char *prefix) {
-    static const char *const suffixes[] = {".pdparams", ".pdattr", LDR_PADDLE_MAP_SUFFIX};
-    int rank = -1;
-    for (size_t i = 0; rank < 0 && i < LDR_COUNT(suffixes) && ldr_starts_with(name, prefix); i++)
-        rank = ldr_numbered_name(name + strlen(prefix), "_dist", suffixes[i]);
-    return rank;
-}
-
 /* A process that writes one rank leaves the files of the others to them: they may be writing now,
  * on other machines. If one of them never does, the set is refused for its fingerprints. */
 static bool is_stale_rank(survey *self, const char *name, int rank) {
@@ -97,7 +89,7 @@ static bool must_go(survey *self, const char *name) {
     const ldr_writer *writer = self->writer;
     if (ldr_map_get(&self->new_names, name, 0) || ldr_equal(name, writer->pending))
         return true;
-    int rank = writer->prefix ? paddle_rank(name, writer->prefix)
+    int rank = writer->prefix ? ldr_paddle_rank(name, writer->prefix)
                               : ldr_numbered_name(name, "rank-", ".safetensors");
     if (rank >= 0)
         return is_stale_rank(self, name, rank);

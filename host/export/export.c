@@ -5,7 +5,9 @@
 #include <stdlib.h>
 
 static bool is_written(const ldr_writer *writer, const ldr_output *output) {
-    return output->alias_of == LDR_NO_ALIAS && !(writer->prefix && output->tied_copy);
+    /* Paddle saves a shared parameter only where it is first used. */
+    bool paddle = writer->job->settings->format == LDR_FORMAT_PADDLE;
+    return output->alias_of == LDR_NO_ALIAS && !(paddle && output->tied_copy);
 }
 
 static ldr_status group_by_rank(ldr_writer *writer, ldr_error *error) {
@@ -47,13 +49,14 @@ static ldr_status list_paths(const ldr_staging *staging, json_t **paths, ldr_err
 }
 
 static ldr_status run(ldr_writer *writer, json_t **paths, ldr_error *error) {
+    bool paddle = writer->job->settings->format == LDR_FORMAT_PADDLE;
     LDR_TRY(group_by_rank(writer, error));
-    LDR_TRY(ldr_safetensors_lay_out(writer, error));
+    LDR_TRY((paddle ? ldr_paddle_lay_out : ldr_safetensors_lay_out)(writer, error));
     LDR_TRY(check_folder(writer, error));
     LDR_TRY(list_paths(&writer->staging, paths, error));
     LDR_TRY(ldr_staging_create(&writer->staging, error));
     LDR_TRY(ldr_stream_slots(writer, error));
-    LDR_TRY(ldr_safetensors_finish(writer, error));
+    LDR_TRY((paddle ? ldr_paddle_finish : ldr_safetensors_finish)(writer, error));
     for (size_t i = 0; i < writer->staging.files.count; i++) {
         LDR_TRY(ldr_staging_flush(&writer->staging, i, error));
         LDR_TRY(ldr_progress_add(writer->job->progress, 0, error));
@@ -65,8 +68,6 @@ ldr_status ldr_export_write(const ldr_export_job *job, json_t **written, ldr_err
     *written = NULL;
     if (!job->out || !*job->out)
         return ldr_fail(error, LDR_ERROR_USAGE, "an export needs a folder: give --out DIR");
-    if (job->settings->format == LDR_FORMAT_PADDLE)
-        return ldr_fail(error, LDR_ERROR_USAGE, "this build writes safetensors only");
     ldr_writer writer = {
         .job = job, .staging.folder = job->out, .pending = LDR_PENDING_FOLDER, .replicas = 1};
     json_t *paths = NULL;

@@ -55,6 +55,11 @@ typedef struct ldr_writer {
 /* Each lays out the files, given one group per rank; and later writes all but the tensors. */
 ldr_status ldr_safetensors_lay_out(ldr_writer *writer, ldr_error *error);
 ldr_status ldr_safetensors_finish(ldr_writer *writer, ldr_error *error);
+ldr_status ldr_paddle_lay_out(ldr_writer *writer, ldr_error *error);
+ldr_status ldr_paddle_finish(ldr_writer *writer, ldr_error *error);
+
+/* Gives each slot the name that Paddle would, such as "linear_3.w_0". */
+ldr_status ldr_paddle_name_slots(ldr_writer *writer, ldr_error *error);
 
 /* The same two steps for the tokenizer, the model's code and config.json. */
 ldr_status ldr_companions_lay_out(ldr_writer *writer, ldr_error *error);

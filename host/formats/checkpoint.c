@@ -1,9 +1,12 @@
 #include "host/formats/checkpoint.h"
 
 #include "host/base/text.h"
+#include "host/formats/export_record.h"
+#include "host/formats/export_set.h"
 #include "host/formats/find.h"
 #include "host/formats/hub.h"
 #include "host/formats/json_text.h"
+#include "host/formats/paddle.h"
 #include "host/formats/weights.h"
 
 #include <stdlib.h>
@@ -13,7 +16,9 @@ static ldr_status add_weights(ldr_checkpoint *checkpoint, const ldr_warnings *wa
     const char *path = checkpoint->path;
     if (ldr_path_is_folder(path)) {
         checkpoint->folder = path;
-        return ldr_add_folder(checkpoint, warnings, error);
+        LDR_TRY(ldr_export_follow_pending(checkpoint, LDR_PENDING_FOLDER, warnings, error));
+        LDR_TRY(ldr_export_find_ranks(checkpoint, warnings, error));
+        return checkpoint->format ? LDR_OK : ldr_add_folder(checkpoint, warnings, error);
     }
     /* Beside a link, not beside its target: a cache's blobs have no siblings. */
     checkpoint->folder = ldr_path_parent(&checkpoint->arena, path);
@@ -60,9 +65,15 @@ static ldr_status read_config(ldr_checkpoint *checkpoint, ldr_error *error) {
 ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
                                ldr_checkpoint *checkpoint, ldr_error *error) {
     *checkpoint = (ldr_checkpoint){.files = files, .weights_prefix = "", .shard_count = 1};
-    LDR_TRY(ldr_locate(checkpoint, path, error));
-    LDR_TRY(add_weights(checkpoint, warnings, error));
-    if (!checkpoint->config)
+    LDR_TRY(ldr_paddle_open_set(checkpoint, path, warnings, error));
+    if (!checkpoint->format) {
+        LDR_TRY(ldr_locate(checkpoint, path, error));
+        LDR_TRY(add_weights(checkpoint, warnings, error));
+        LDR_TRY(ldr_export_finish(checkpoint, warnings, error));
+    }
+    /* A config.json does not describe Paddle's files, whose linear weights are transposed. */
+    bool paddle = checkpoint->format && ldr_equal(checkpoint->format, LDR_PADDLE_FORMAT);
+    if (!checkpoint->config && !paddle)
         LDR_TRY(read_config(checkpoint, error));
     if (!checkpoint->format && !checkpoint->config)
         return ldr_fail(error, LDR_ERROR_NOT_FOUND,

@@ -49,6 +49,7 @@ typedef struct ldr_export_header {
     /* The tensors of ranks that repeat another, which only a verification reads. */
     const ldr_stored *replicas;
     size_t replica_count;
+    struct ldr_record *records; /* the readers' own: one per file, the latest first */
 } ldr_export_header;
 
 /* Bytes with a stored CRC-32, as a zip's members have. */

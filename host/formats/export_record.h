@@ -26,10 +26,29 @@
  * Paddle's files, a dash and their prefix follow. */
 #define LDR_PENDING_FOLDER ".loader-pending"
 
-#define LDR_PADDLE_DEFAULT_PREFIX "saved_parameters"
-#define LDR_PADDLE_MAP_SUFFIX ".loader.json"
-
 /* LDR_KEY_SHAPES is the sum of this over a file's tensors, so their order does not matter. */
 uint64_t ldr_shape_digest(const char *name, const int64_t *shape, int ndim);
+
+/* What places one file in its set. */
+typedef struct ldr_record {
+    struct ldr_record *next;
+    const char *file;
+    bool intact; /* the file has a record, and the tensors that it describes; else all is zero */
+    char fingerprint[33];
+    ldr_layout layout;
+    int tp, pp;
+    int rank;          /* -1 in a whole model */
+    int shard, shards; /* from 1; both 0 in a rank */
+} ldr_record;
+
+/* Reads the record of the file that added the checkpoint's tensors from `first` on. `metadata` may
+ * be NULL. It sets those tensors' checksums, and prepends the record to exported.records. The first
+ * intact record also gives the rest of `exported`, and the configuration. */
+ldr_status ldr_record_read(ldr_checkpoint *checkpoint, const char *file, const json_t *metadata,
+                           size_t first, const ldr_warnings *warnings, ldr_error *error);
+/* Fails unless all intact records are of one export. */
+ldr_status ldr_records_agree(const ldr_checkpoint *checkpoint, ldr_error *error);
+/* Makes it a checkpoint like any other, but for its checksums. */
+void ldr_records_forget(ldr_checkpoint *checkpoint);
 
 #endif

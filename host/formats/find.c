@@ -3,6 +3,7 @@
 #include "host/base/checked.h"
 #include "host/base/text.h"
 #include "host/formats/limits.h"
+#include "host/formats/paddle.h"
 #include "host/formats/weights.h"
 #include "host/formats/zero.h"
 
@@ -107,6 +108,10 @@ static ldr_status find_unindexed_pickles(folder_search *search, ldr_error *error
     return find_unindexed(search, "pytorch_model-", ".bin", error);
 }
 
+static ldr_status find_paddle(folder_search *search, ldr_error *error) {
+    return ldr_paddle_find_set(search->checkpoint, &search->folder, search->warnings, error);
+}
+
 static ldr_status refuse_adapter(folder_search *search, ldr_error *error) {
     if (!ldr_folder_has(&search->folder, "adapter_config.json"))
         return LDR_OK;
@@ -121,7 +126,8 @@ static bool is_index(const char *name) {
 }
 
 static bool may_be_weights(const char *name) {
-    static const char *const endings[] = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"};
+    static const char *const endings[] = {".safetensors", ".bin",  ".pt",
+                                          ".pth",         ".ckpt", LDR_PADDLE_PARAMETERS};
     static const char *const trainer_files[] = {"training_args", "optimizer", "scheduler",
                                                 "rng_state",     "scaler",    "tokenizer"};
     for (size_t i = 0; i < LDR_COUNT(trainer_files); i++)
@@ -189,14 +195,9 @@ static ldr_status refuse_unusable(folder_search *search, ldr_error *error) {
 ldr_status ldr_add_folder(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
                           ldr_error *error) {
     static finder *const in_order[] = {
-        find_hugging_face,
-        find_slices,
-        refuse_adapter,
-        find_zero,
-        find_unindexed_safetensors,
-        find_unindexed_pickles,
-        find_only_index,
-        find_only_file,
+        find_hugging_face,      find_slices,     find_paddle,
+        refuse_adapter,         find_zero,       find_unindexed_safetensors,
+        find_unindexed_pickles, find_only_index, find_only_file,
         refuse_unusable,
     };
     folder_search search = {.checkpoint = checkpoint, .warnings = warnings};

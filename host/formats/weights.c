@@ -1,10 +1,11 @@
 #include "host/formats/weights.h"
 
 #include "host/base/text.h"
+#include "host/formats/export_set.h"
 #include "host/formats/identify.h"
 #include "host/formats/json_text.h"
 #include "host/formats/limits.h"
-#include "host/formats/safetensors.h"
+#include "host/formats/paddle.h"
 #include "host/formats/torch.h"
 
 #include <errno.h>
@@ -19,12 +20,14 @@ ldr_status ldr_add_weights_file(ldr_checkpoint *checkpoint, const char *path, in
         return ldr_out_of_memory(error);
     LDR_TRY(ldr_files_open(checkpoint->files, path, &source, error));
     LDR_TRY(ldr_identify(source, &content, error));
+    if (content == LDR_CONTENT_PICKLE && ldr_ends_with(path, LDR_PADDLE_PARAMETERS))
+        return ldr_paddle_add_file(checkpoint, source, shard, NULL, warnings, error);
     if (content != LDR_CONTENT_SAFETENSORS) {
         checkpoint->format = "pytorch";
         return ldr_torch_add(checkpoint, source, shard, warnings, error);
     }
     checkpoint->format = "safetensors";
-    return ldr_safetensors_add(checkpoint, source, shard, NULL, error);
+    return ldr_export_add_file(checkpoint, source, shard, warnings, error);
 }
 
 static bool is_missing(const char *path) {

@@ -35,6 +35,8 @@ typedef struct ldr_manifest {
     json_t *config;
     /* The answers that the plugin got about stored names, which an export no longer has. */
     json_t *probes;
+    /* In the parts layout, the manifest of every rank; else NULL. */
+    const struct ldr_manifest *all_ranks;
 } ldr_manifest;
 
 #endif
