@@ -42,18 +42,7 @@ static bool is_plain(const ldr_copy *copy) {
 }
 
 static ldr_copy rows_of(const ldr_copy *copy, int64_t first, int64_t count) {
-    ldr_copy part = *copy;
-    part.rows = count;
-    part.source = (const char *)copy->source +
-                  first * copy->source_strides.row * ldr_element_bytes(copy->source_type);
-    part.destination = (char *)copy->destination + first * copy->destination_strides.row *
-                                                       ldr_element_bytes(copy->destination_type);
-    if (copy->update.rank > 0) {
-        part.update.row_factors += first;
-        if (part.update.row_gains)
-            part.update.row_gains += first;
-    }
-    return part;
+    return ldr_copy_part(copy, first, count, 0, copy->columns);
 }
 
 static bool runs_down_rows(const ldr_copy *copy, ldr_strides strides) {

@@ -1,0 +1,25 @@
+/* Simulated GPUs for C tests. docs/gpu.md describes the simulated driver. */
+#ifndef TESTS_SUPPORT_GPUS_H
+#define TESTS_SUPPORT_GPUS_H
+
+#include <stdbool.h>
+
+/* False in a CPU-only build. Ask in add_tests, and leave out or skip what needs GPUs. */
+bool can_simulate_gpus(void);
+
+/* Gives this test, and every program that it starts, GPUs of these sizes: "1GiB,256MiB". Call it in
+ * the test, before anything looks for a GPU. A leak or a misuse of the driver fails the process. */
+void simulate_gpus(const char *sizes);
+
+/* The same, unless LOADER_TEST_DRIVER=system asks for the machine's own driver and GPUs. */
+void use_gpus(const char *simulated_sizes);
+bool wants_system_driver(void);
+
+/* "CALL[@ORDINAL]:N[+]" fails the Nth such call from now, and with + all later ones. CALL is a name
+ * such as cuMemAlloc, or * for any; "" ends the failures. Other programs take the same text in
+ * LOADER_SIMULATED_FAIL. */
+void simulated_fail(const char *injection);
+/* A total for this process: a call's name, "failures" or "bytes uploaded". */
+long simulated_count(const char *name);
+
+#endif
