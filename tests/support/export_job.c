@@ -1,0 +1,176 @@
+#include "tests/support/export_job.h"
+
+#include "host/base/text.h"
+#include "tests/support/support.h"
+
+#include <dirent.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+static uint8_t byte_at(int seed, const char *name, int rank, uint64_t offset) {
+    uint64_t mixed = (uint64_t)seed * 101 + strlen(name) * 31 + (uint64_t)rank * 7;
+    /* Below 64, so that no float is NaN or infinite. */
+    return (uint8_t)((mixed + offset + offset / 61 + offset / 100003) % 64);
+}
+
+typedef struct filler {
+    const ldr_manifest *manifest;
+    int seed;
+} filler;
+
+static ldr_status fill(void *context, const ldr_band *bands, size_t count, ldr_progress *progress,
+                       ldr_error *error) {
+    const filler *self = context;
+    uint64_t total = 0;
+    for (const ldr_band *band = bands; band < bands + count; band++) {
+        const ldr_output *output = &self->manifest->outputs[band->output];
+        int rank = output->rank % (self->manifest->tp * self->manifest->pp);
+        uint8_t *bytes = band->data;
+        for (uint64_t i = 0; i < band->bytes; i++)
+            bytes[i] = byte_at(self->seed, output->name, rank, band->offset + i);
+        total += band->bytes;
+    }
+    ck_assert_uint_le(total, LDR_MAX_BAND_BYTES);
+    return ldr_progress_add(progress, total, error);
+}
+
+static void add_output(ldr_arena *arena, ldr_manifest *manifest, int rank, const char *name,
+                       ldr_dtype dtype, int64_t rows, int64_t columns) {
+    int64_t shape[] = {rows, columns};
+    ldr_output *output = &manifest->outputs[manifest->count++];
+    *output = (ldr_output){.name = name,
+                           .dtype = dtype,
+                           .ndim = columns ? 2 : 1,
+                           .shape = ldr_arena_copy(arena, shape, 2, sizeof *shape),
+                           .rank = rank,
+                           .split_axis = strstr(name, "norm")   ? -1
+                                         : strstr(name, "up.w") ? 1
+                                                                : 0,
+                           .linear = strstr(name, "up.weight") != NULL,
+                           .alias_of = LDR_NO_ALIAS};
+    ck_assert(ldr_shape_bytes(dtype, shape, output->ndim, &output->bytes));
+}
+
+/* One layer per stage, and a tied head. */
+static ldr_manifest make_manifest(ldr_arena *arena, const test_export *what, int only) {
+    int tp = what->tp ? what->tp : 1, pp = what->pp ? what->pp : 1;
+    ldr_manifest manifest = {.outputs = LDR_NEW(arena, ldr_output, 5 * (size_t)(tp * pp)),
+                             .layout = what->paddle   ? LDR_LAYOUT_PARTS
+                                       : what->layout ? what->layout
+                                                      : LDR_LAYOUT_FUSED,
+                             .tp = tp,
+                             .pp = pp,
+                             .rank = only,
+                             .plugin = "made-up"};
+    for (int i = 0; i < (only < 0 ? tp * pp : 1); i++) {
+        int rank = only < 0 ? i : only, stage = rank / tp % pp;
+        int64_t rows = what->long_rows ? what->long_rows : 7;
+        size_t first = manifest.count;
+        if (stage == 0)
+            add_output(arena, &manifest, rank, "embedding", LDR_BF16, rows, 3);
+        add_output(arena, &manifest, rank, text_of("layers.%d.norm.weight", stage), LDR_F32, 3, 0);
+        add_output(arena, &manifest, rank, text_of("layers.%d.up.weight", stage), LDR_F64, 3, 5);
+        add_output(arena, &manifest, rank, text_of("layers.%d.up.bias", stage), LDR_F16, 5, 0);
+        if (stage < pp - 1)
+            continue;
+        add_output(arena, &manifest, rank, "lm_head", LDR_BF16, rows, 3);
+        manifest.outputs[manifest.count - 1].tied_copy = pp > 1;
+        manifest.outputs[manifest.count - 1].alias_of = pp > 1 ? LDR_NO_ALIAS : first;
+    }
+    return manifest;
+}
+
+ldr_status run_test_export(const char *out, test_export what) {
+    ldr_arena arena = {0};
+    ldr_manifest all = make_manifest(&arena, &what, -1);
+    ldr_manifest manifest = what.one_rank ? make_manifest(&arena, &what, what.rank) : all;
+    manifest.all_ranks = what.paddle ? &all : NULL;
+    manifest.config = json_pack("{ss si}", "model_type", "made-up", "seed", what.seed);
+    ldr_settings settings = {.format = what.paddle ? LDR_FORMAT_PADDLE : LDR_FORMAT_SAFETENSORS,
+                             .dp = what.dp ? what.dp : 1,
+                             .force = what.force,
+                             .max_shard_size = what.max_shard_size};
+    struct stat status = {0};
+    ck_assert(!what.source || stat(what.source, &status) == 0);
+    ldr_file_identity source = {.device = status.st_dev, .inode = status.st_ino};
+    ldr_progress progress = {.report = what.progress};
+    filler context = {&manifest, what.seed};
+    ldr_export_job job = {.manifest = &manifest,
+                          .settings = &settings,
+                          .out = out,
+                          .source_folder = what.source_folder,
+                          .sources = &source,
+                          .source_count = what.source != NULL,
+                          .fill = fill,
+                          .fill_context = &context,
+                          .progress = &progress};
+    memcpy(job.fingerprint.text, text_of("%032x", what.seed), sizeof job.fingerprint.text);
+    json_t *written = NULL;
+    ldr_status result = ldr_export_write(&job, &written, &test_error);
+    ck_assert(result != LDR_OK ||
+              (json_array_size(written) > 0 && progress.done == progress.total));
+    json_decref(written);
+    json_decref(manifest.config);
+    ldr_arena_free(&arena);
+    return result;
+}
+
+ldr_status open_test_checkpoint(const char *path, const ldr_checkpoint **checkpoint) {
+    static ldr_files files;
+    static ldr_checkpoint opened;
+    ldr_checkpoint_close(&opened);
+    ldr_files_close(&files);
+    files = (ldr_files){0};
+    *checkpoint = &opened;
+    return ldr_checkpoint_open(&files, path, NULL, &opened, &test_error);
+}
+
+void *read_stored(const ldr_stored *tensor, size_t *size) {
+    ldr_extent extent = ldr_matrix_extent(tensor->dtype, tensor->shape, tensor->ndim);
+    int64_t element = ldr_dtype_of(tensor->dtype)->block_bytes;
+    *size = (size_t)(extent.rows * extent.columns * element);
+    char *bytes = calloc(*size + 1, 1);
+    for (size_t k = 0; k < tensor->piece_count; k++) {
+        const ldr_piece *piece = &tensor->pieces[k];
+        char *file = malloc(piece->source->size);
+        assert_ok(ldr_source_read(piece->source, 0, file, piece->source->size, &test_error));
+        for (int64_t i = 0; i < piece->rows; i++)
+            for (int64_t j = 0; j < piece->columns; j++)
+                memcpy(bytes + ((piece->row + i) * extent.columns + piece->column + j) * element,
+                       file + piece->offset +
+                           (i * piece->strides.row + j * piece->strides.column) * element,
+                       (size_t)element);
+        free(file);
+    }
+    return bytes;
+}
+
+int assert_one_seed(const ldr_checkpoint *checkpoint) {
+    const json_t *stated = json_object_get(checkpoint->config, "seed");
+    ck_assert(json_is_integer(stated) && checkpoint->tensors.count >= 4);
+    int seed = (int)json_integer_value(stated);
+    for (size_t i = 0; i < checkpoint->tensors.count; i++) {
+        const ldr_stored *tensor = &checkpoint->tensors.items[i];
+        size_t size, same = 0;
+        uint8_t *bytes = read_stored(tensor, &size);
+        while (same < size && bytes[same] == byte_at(seed, tensor->name, tensor->shard, same))
+            same++;
+        free(bytes);
+        ck_assert_msg(same == size, "%s differs at byte %zu", tensor->name, same);
+        ck_assert(tensor->has_checksum);
+    }
+    return seed;
+}
+
+const char *folder_listing(const char *path) {
+    struct dirent **entries = NULL;
+    const char *listing = "";
+    int count = scandir(path, &entries, NULL, alphasort);
+    for (int i = 0; i < count; i++) {
+        if (!ldr_equal(entries[i]->d_name, ".") && !ldr_equal(entries[i]->d_name, ".."))
+            listing = text_of("%s%s%s", listing, listing[0] ? " " : "", entries[i]->d_name);
+        free(entries[i]);
+    }
+    free(entries);
+    return count < 0 ? "(no folder)" : listing;
+}
