@@ -4,7 +4,8 @@
 #include <string.h>
 
 static bool print_profile(const json_t *profile) {
-    static const char *const stages[] = {"open", "plan", "allocate", "read", "transform", "upload"};
+    static const char *const stages[] = {"open",        "plan",      "allocate", "read",
+                                         "page_faults", "transform", "upload"};
     static const char *const titles[] = {"Stage", "Time", "Bytes", "Rate"};
     cli_table table = {.alignment = "lrrr"};
     for (size_t i = 0; i < CLI_COUNT(titles); i++)
@@ -21,7 +22,8 @@ static bool print_profile(const json_t *profile) {
     putchar('\n');
     if (!cli_print_table(&table, "  ", true))
         return false;
-    printf("  Read mode: %s\n  Bottleneck: %s\n", cli_text_at(profile, "mode"),
+    printf("  Read mode: %s, on %s\n  Bottleneck: %s\n", cli_text_at(profile, "mode"),
+           cli_plural(cli_int_at(profile, "threads"), "thread").text,
            cli_text_at(profile, "bottleneck"));
     return true;
 }
