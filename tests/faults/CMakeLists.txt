@@ -1,0 +1,10 @@
+# Never instrumented: it runs before a sanitizer is ready, and passes every call on to it.
+add_library(faults_linked OBJECT faults.c)
+target_include_directories(faults_linked PUBLIC ${PROJECT_SOURCE_DIR})
+target_compile_options(faults_linked PRIVATE -fno-sanitize=all -fno-builtin)
+target_link_libraries(faults_linked PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
+
+add_library(faults MODULE)
+target_link_libraries(faults PRIVATE faults_linked)
+
+target_link_libraries(test_runner PRIVATE faults_linked)
