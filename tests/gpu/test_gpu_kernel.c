@@ -4,7 +4,6 @@
 
 #include <fcntl.h>
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -155,7 +154,7 @@ START_TEST(each_of_millions_of_targets_has_its_own_flag) {
 END_TEST
 
 static bool direct_reads_work(void) {
-    int file = open(built("bin/test_gpu_kernel"), O_RDONLY | O_DIRECT);
+    int file = open("/proc/self/exe", O_RDONLY | O_DIRECT);
     close(file);
     return file >= 0;
 }
@@ -164,7 +163,7 @@ START_TEST(direct_reads_land_in_pinned_memory) {
     use_gpus("256MiB");
     rig *bench = rig_new(LDR_MIB, 7);
     ck_assert(ldr_uploader_pinned(bench->uploader));
-    const char *path = built("bin/test_gpu_kernel");
+    const char *path = "/proc/self/exe";
     char *slot = rig_next_slot(bench);
     int file = open(path, O_RDONLY | O_DIRECT);
     ck_assert_int_eq(pread(file, slot, 65536, 0), 65536);
@@ -225,8 +224,6 @@ START_TEST(an_upload_outside_its_slot_or_run_is_refused) {
 END_TEST
 
 void add_tests(TCase *tests) {
-    if (!can_simulate_gpus())
-        skip_program("this build has no CUDA");
     tcase_add_loop_test(tests, random_copies_match_the_reference, 0, 6);
     tcase_add_test(tests, every_16_bit_value_casts_alike);
     tcase_add_test(tests, an_update_keeps_subnormals);
@@ -237,9 +234,7 @@ void add_tests(TCase *tests) {
     if (direct_reads_work())
         tcase_add_test(tests, direct_reads_land_in_pinned_memory);
     else
-        puts("skipped: direct_reads_land_in_pinned_memory: this file system refuses O_DIRECT");
-    if (wants_system_driver())
-        return;
-    tcase_add_test(tests, plain_copies_need_no_kernel_and_others_share_uploads_and_launches);
-    tcase_add_test(tests, uploads_work_when_pinning_is_refused);
+        say_skipped(direct_reads_land_in_pinned_memory, "this file system refuses O_DIRECT");
+    add_simulated_test(tests, plain_copies_need_no_kernel_and_others_share_uploads_and_launches);
+    add_simulated_test(tests, uploads_work_when_pinning_is_refused);
 }

@@ -5,6 +5,7 @@
 
 #include <dlfcn.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 static void *simulator;
@@ -31,7 +32,7 @@ void simulate_gpus(const char *sizes) {
     ck_assert_msg(simulator, "%s", dlerror());
 }
 
-bool wants_system_driver(void) {
+static bool wants_system_driver(void) {
     const char *driver = getenv("LOADER_TEST_DRIVER");
     return driver && ldr_equal(driver, "system");
 }
@@ -39,6 +40,18 @@ bool wants_system_driver(void) {
 void use_gpus(const char *simulated_sizes) {
     if (!wants_system_driver())
         simulate_gpus(simulated_sizes);
+}
+
+void say_skipped(const TTest *test, const char *why) {
+    printf("skipped: %s: %s\n", test->name, why);
+    fflush(stdout);
+}
+
+void add_simulated_test(TCase *tests, const TTest *test) {
+    if (wants_system_driver())
+        say_skipped(test, "it steers the simulated driver");
+    else
+        tcase_add_test(tests, test);
 }
 
 static void *control(const char *name) {

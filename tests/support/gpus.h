@@ -2,6 +2,7 @@
 #ifndef TESTS_SUPPORT_GPUS_H
 #define TESTS_SUPPORT_GPUS_H
 
+#include <check.h>
 #include <stdbool.h>
 
 /* False in a CPU-only build. Ask in add_tests, and leave out or skip what needs GPUs. */
@@ -13,7 +14,9 @@ void simulate_gpus(const char *sizes);
 
 /* The same, unless LOADER_TEST_DRIVER=system asks for the machine's own driver and GPUs. */
 void use_gpus(const char *simulated_sizes);
-bool wants_system_driver(void);
+/* Adds a test that calls simulate_gpus, or says that it is skipped if that driver is asked for. */
+void add_simulated_test(TCase *tests, const TTest *test);
+void say_skipped(const TTest *test, const char *why);
 
 /* "CALL[@ORDINAL]:N[+]" fails the Nth such call from now, and with + all later ones. CALL is a name
  * such as cuMemAlloc, or * for any; "" ends the failures. Other programs take the same text in
