@@ -116,7 +116,7 @@ static ldr_status append_key(state_walk *walk, const ldr_pickled *container, siz
     int64_t number = (int64_t)(slot / slot_step(container));
     if (ldr_pickled_is(key, LDR_PICKLED_NONE))
         text = "None";
-    if (ldr_pickled_is(key, LDR_PICKLED_BOOL))
+    if (key && key->kind == LDR_PICKLED_BOOL)
         text = key->integer ? "True" : "False";
     ldr_pickled_integer(key, &number);
     size_t room = sizeof walk->name - *length;

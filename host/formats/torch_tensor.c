@@ -121,7 +121,7 @@ static rebuild_call unwrap(const ldr_pickled *value) {
 }
 
 static bool is_typed_by_argument(const rebuild_call *call) {
-    return ldr_equal(call->kind, "tensor_v3");
+    return call->kind && ldr_equal(call->kind, "tensor_v3");
 }
 
 /* PyTorch's element of this type is a byte that holds two of safetensors'. */
