@@ -77,6 +77,7 @@ static const char *unsupported_option(const char *key) {
         {"use_bdlora", "BD-LoRA stores block-diagonal factors"},
         {"kasa_config", "KaSA changes the base weights"},
         {"monteclora_config", "MonteCLoRA samples its factors"},
+        {"velora_config", "VeLoRA stores projections beside its factors"},
         {"megatron_config", "its factors are split as Megatron's layers are"},
         {"enable_lora", "it adapts only parts of a fused matrix"},
     };
@@ -88,9 +89,9 @@ static const char *unsupported_option(const char *key) {
 
 /* peft turns each variant on by a use_* or a *_config key, so an unknown one may be a new one. */
 static bool may_be_new_variant(const char *key) {
-    static const char *const harmless[] = {"use_dora",      "use_rslora",     "loftq_config",
-                                           "eva_config",    "corda_config",   "astra_config",
-                                           "velora_config", "lora_ga_config", "runtime_config"};
+    static const char *const harmless[] = {"use_dora",       "use_rslora",    "loftq_config",
+                                           "eva_config",     "corda_config",  "astra_config",
+                                           "lora_ga_config", "runtime_config"};
     return (ldr_starts_with(key, "use_") || ldr_ends_with(key, "_config")) &&
            !is_one_of(key, harmless, LDR_COUNT(harmless));
 }

@@ -8,3 +8,4 @@ add_library(faults MODULE)
 target_link_libraries(faults PRIVATE faults_linked)
 
 target_link_libraries(test_runner PRIVATE faults_linked)
+target_link_libraries(test_reader_faults PRIVATE faults_linked)

@@ -21,9 +21,7 @@ void pickle_integers(byte_buffer *out, const int64_t *integers, int count);
 
 /* A view of a float32 storage. Element i of storage k holds 1000 k + i, unless it has `values`. */
 typedef struct test_view {
-    int storage;
-    int64_t offset;
-    int ndim;
+    int storage, offset, ndim;
     int64_t shape[5], strides[5];
 } test_view;
 

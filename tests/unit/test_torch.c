@@ -59,7 +59,7 @@ START_TEST(follows_random_views) {
     add_storage(&writer, ELEMENTS, NULL);
     PUT(out, "(");
     for (test_view *view = views; view < views + VIEWS; view++) {
-        view->offset = random_between(&seed, 0, 9);
+        view->offset = (int)random_between(&seed, 0, 9);
         view->ndim = (int)random_between(&seed, 0, 5);
         for (int64_t axis = view->ndim, even = 1; axis-- > 0; even *= view->shape[axis]) {
             view->shape[axis] = random_between(&seed, 1, 3);
