@@ -89,8 +89,9 @@ static ldr_status add_ranges(verifier *self, ldr_error *error) {
 /* A damaged range goes by the name of a tensor that starts in it, if there is one. */
 static const char *subject_name(const verifier *self, const ldr_subject *subject) {
     const ldr_crc_range *range = subject->range;
-    for (size_t i = 0; subject >= self->subjects + self->tensor_count && i < self->tensor_count;
-         i++) {
+    if (!range || subject < self->subjects + self->tensor_count)
+        return subject->tensor->name;
+    for (size_t i = 0; i < self->tensor_count; i++) {
         const ldr_stored *tensor = self->subjects[i].tensor;
         for (size_t k = 0; k < tensor->piece_count; k++)
             if (tensor->pieces[k].source == range->source &&

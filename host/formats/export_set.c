@@ -142,15 +142,16 @@ ldr_status ldr_export_join_ranks(ldr_checkpoint *checkpoint, ldr_error *error) {
     member *chosen = LDR_NEW(&checkpoint->arena, member, (size_t)count);
     if (!present || !chosen)
         return ldr_out_of_memory(error);
+    bool has_replicas = false;
     /* The lowest rank comes last, and wins. */
     for (const ldr_record *record = exported->records; record; record = record->next) {
+        has_replicas |= record->rank >= count;
         present[record->rank % count] = true;
         chosen[record->rank % count].rank = record->rank;
     }
     LDR_TRY(ldr_require_all(checkpoint->path, "rank", present, count, 0, error));
     checkpoint->sharding = exported->layout == LDR_LAYOUT_RAW ? LDR_WHOLE : LDR_RANKS;
     checkpoint->shard_count = count;
-    bool has_replicas = exported->records->rank >= count;
     checkpoint->exported.records = NULL;
     return has_replicas ? regroup(checkpoint, chosen, error) : LDR_OK;
 }

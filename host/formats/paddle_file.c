@@ -168,7 +168,7 @@ static ldr_stored describe(const walker *self, const array *value) {
 }
 
 static ldr_status add_array(walker *self, const ldr_pickled *value) {
-    array found;
+    array found = {0};
     int64_t strides[LDR_MAX_AXES];
     LDR_TRY(read_array(self, value, &found));
     for (int i = 0; i < found.ndim; i++)
@@ -201,7 +201,7 @@ static ldr_status read_slices(walker *self, const ldr_pickled *names, array *who
         const char *name = ldr_pickled_text(ldr_pickled_at(names, i));
         if (!name || ldr_map_get(&self->slices, name, 0))
             return refuse(self, "is damaged: one of its slices has no name, or is used twice");
-        array slice;
+        array slice = {0};
         LDR_TRY(read_array(self, ldr_map_get(&self->entries, name, 0), &slice));
         if (slice.ndim != 1 || (i > 0 && slice.dtype != whole->dtype))
             return refuse(self, "is damaged: its slices are not flat, or differ in dtype");

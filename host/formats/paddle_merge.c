@@ -209,7 +209,7 @@ static ldr_status check_slice(const merger *self, const ldr_stored *first, const
 }
 
 static ldr_status add_whole(merger *self, const ldr_stored *first, const distribution *entry) {
-    int64_t shape[LDR_MAX_AXES], origin[LDR_MAX_AXES];
+    int64_t shape[LDR_MAX_AXES] = {0}, origin[LDR_MAX_AXES] = {0};
     ldr_stored whole = *first;
     whole.shard = 0;
     whole.shape = shape;

@@ -122,12 +122,22 @@ static ldr_status find_members(ldr_checkpoint *checkpoint, const char *prefix, m
     return list_members(checkpoint, prefix, found, error);
 }
 
+/* As one made for an --out that then served as a prefix. */
+static bool is_empty_folder(ldr_checkpoint *checkpoint, const char *path) {
+    ldr_folder folder = {0};
+    bool empty = ldr_path_is_folder(path) &&
+                 ldr_folder_list(checkpoint, path, &folder, NULL) == LDR_OK &&
+                 folder.names.count == 0;
+    free(folder.names.items);
+    return empty;
+}
+
 ldr_status ldr_paddle_open_set(ldr_checkpoint *checkpoint, const char *path,
                                const ldr_warnings *warnings, ldr_error *error) {
     const char *name = ldr_path_name(path);
-    bool exists = ldr_path_exists(path);
+    bool exists = ldr_path_exists(path) && !is_empty_folder(checkpoint, path);
     int length = exists ? prefix_length(name) : (int)strlen(name);
-    if (length <= 0 || ldr_path_is_folder(path))
+    if (length <= 0 || (exists && ldr_path_is_folder(path)))
         return LDR_OK;
     ldr_arena *arena = &checkpoint->arena;
     const char *prefix = ldr_arena_text(arena, name, (size_t)length);

@@ -27,6 +27,8 @@ START_TEST(a_set_opens_by_its_folder_its_prefix_or_a_file) {
         ck_assert_uint_eq(ldr_checkpoint_find(opened, "layers.1.up.bias", 3)->pieces->offset % 64,
                           0);
     }
+    write_text("out/m/.hidden", "");
+    assert_ok(open_test_checkpoint("out/m", &opened));
     assert_ok(EXPORT("out/", .paddle = true));
     ck_assert(file_exists("out/saved_parameters_dist0.pdattr"));
     assert_fails(open_test_checkpoint("out", &opened), LDR_ERROR_NOT_FOUND, "several sets");
