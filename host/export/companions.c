@@ -27,7 +27,7 @@ static bool matches_any(const char *name, const char *const *patterns, size_t co
 
 bool ldr_is_companion(const char *name) {
     for (const char *next = name; *next; next++)
-        if (*next == '/' || *next < ' ' || !isascii(*next))
+        if (strchr("/\\\"", *next) || *next < ' ' || !isascii(*next))
             return false;
     return ldr_equal(name, LDR_CONFIG_NAME) || fnmatch("*.py", name, FNM_PERIOD) == 0 ||
            matches_any(name, data_patterns, LDR_COUNT(data_patterns));

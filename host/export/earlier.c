@@ -11,6 +11,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <fnmatch.h>
+#include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -25,7 +27,7 @@ typedef struct survey {
     int folder;
     ldr_names present;
     ldr_map new_names;
-    json_t *companions; /* the list in the earlier export's record, or NULL */
+    const char *companions; /* the list in the earlier export's record, or NULL */
     char *head;
 } survey;
 
@@ -49,26 +51,25 @@ static bool holds_whole_weights(const char *name) {
            fnmatch("model-" FIVE_DIGITS "-of-" FIVE_DIGITS ".safetensors", name, 0) == 0;
 }
 
-static void read_companion_list(survey *self) {
-    for (size_t i = 0; i < self->present.count && !self->companions; i++) {
+static ldr_status read_companion_list(survey *self, ldr_error *error) {
+    for (size_t i = 0; i < self->present.count; i++) {
         const char *name = self->present.items[i];
-        const char *value =
+        const char *list =
             holds_whole_weights(name) ? find_in_file(self, name, "\"" LDR_KEY_FILES "\":") : NULL;
-        json_t *text =
-            value ? json_loads(value, JSON_DECODE_ANY | JSON_DISABLE_EOF_CHECK, NULL) : NULL;
-        if (json_is_string(text))
-            self->companions = json_loads(json_string_value(text), 0, NULL);
-        json_decref(text);
+        const char *end = list ? strstr(list, "]\"") : NULL;
+        if (!end)
+            continue;
+        self->companions = ldr_arena_text(&self->writer->staging.arena, list, (size_t)(end - list));
+        return self->companions ? LDR_OK : ldr_out_of_memory(error);
     }
+    return LDR_OK;
 }
 
+/* The list is JSON within a JSON string, and a companion's name needs no escapes. */
 static bool is_earlier_companion(const survey *self, const char *name) {
-    for (size_t i = 0; i < json_array_size(self->companions); i++) {
-        const char *listed = json_string_value(json_array_get(self->companions, i));
-        if (listed && ldr_equal(listed, name))
-            return ldr_is_companion(name);
-    }
-    return false;
+    char quoted[NAME_MAX + 8];
+    snprintf(quoted, sizeof quoted, "\\\"%s\\\"", name);
+    return self->companions && ldr_is_companion(name) && strstr(self->companions, quoted);
 }
 
 /* A process that writes one rank leaves the files of the others to them: they may be writing now,
@@ -194,7 +195,7 @@ static ldr_status list_names(survey *self, DIR *listing, ldr_error *error) {
 
 static ldr_status select_earlier(survey *self, DIR *listing, ldr_names *earlier, ldr_error *error) {
     LDR_TRY(list_names(self, listing, error));
-    read_companion_list(self);
+    LDR_TRY(read_companion_list(self, error));
     for (size_t i = 0; i < self->present.count; i++) {
         const char *name = self->present.items[i];
         if (!must_go(self, name))
@@ -221,7 +222,6 @@ ldr_status ldr_find_earlier(ldr_writer *writer, ldr_names *earlier, ldr_error *e
     free(self.head);
     free(self.present.items);
     ldr_map_free(&self.new_names);
-    json_decref(self.companions);
     closedir(listing);
     return status;
 }

@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <xxhash.h>
 
-enum { MAX_BANDS = 4096, BAND_ALIGNMENT = 64 };
+enum { MAX_BANDS = 4096, BAND_ALIGNMENT = 64, HUGE_PAGE_BYTES = 2 << 20 };
 
 typedef struct stream {
     ldr_writer *writer;
@@ -92,15 +92,25 @@ static ldr_status add_all(stream *self, ldr_error *error) {
     return flush(self, error);
 }
 
+static char *new_buffer(const ldr_writer *writer) {
+    uint64_t size = BAND_ALIGNMENT;
+    for (size_t i = 0; i < writer->slot_count && size < HUGE_PAGE_BYTES; i++)
+        size += ldr_round_up(writer->slots[i].output->bytes, BAND_ALIGNMENT);
+    if (size < HUGE_PAGE_BYTES)
+        return aligned_alloc(BAND_ALIGNMENT, size);
+    char *buffer = aligned_alloc(HUGE_PAGE_BYTES, LDR_MAX_BAND_BYTES);
+    if (buffer)
+        madvise(buffer, LDR_MAX_BAND_BYTES, MADV_HUGEPAGE);
+    return buffer;
+}
+
 ldr_status ldr_stream_slots(ldr_writer *writer, ldr_error *error) {
     stream *self = calloc(1, sizeof *self);
     if (!self)
         return ldr_out_of_memory(error);
     self->writer = writer;
     self->hash = XXH3_createState();
-    self->buffer = aligned_alloc(2 * LDR_MIB, LDR_MAX_BAND_BYTES);
-    if (self->buffer)
-        madvise(self->buffer, LDR_MAX_BAND_BYTES, MADV_HUGEPAGE);
+    self->buffer = new_buffer(writer);
     ldr_status status =
         self->hash && self->buffer ? add_all(self, error) : ldr_out_of_memory(error);
     XXH3_freeState(self->hash);

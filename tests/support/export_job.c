@@ -7,10 +7,13 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-static uint8_t byte_at(int seed, const char *name, int rank, uint64_t offset) {
-    uint64_t mixed = (uint64_t)seed * 101 + strlen(name) * 31 + (uint64_t)rank * 7;
-    /* Below 64, so that no float is NaN or infinite. */
-    return (uint8_t)((mixed + offset + offset / 61 + offset / 100003) % 64);
+static uint64_t first_byte(int seed, const char *name, int rank) {
+    return (uint64_t)seed * 101 + strlen(name) * 31 + (uint64_t)rank * 7;
+}
+
+/* Below 64, so that no float is NaN or infinite. */
+static uint8_t byte_at(uint64_t start, uint64_t offset) {
+    return (uint8_t)((start + offset + offset / 61 + offset / 100003) % 64);
 }
 
 typedef struct filler {
@@ -26,11 +29,13 @@ static ldr_status fill(void *context, const ldr_band *bands, size_t count, ldr_p
         const ldr_output *output = &self->manifest->outputs[band->output];
         int rank = output->rank % (self->manifest->tp * self->manifest->pp);
         uint8_t *bytes = band->data;
+        uint64_t start = first_byte(self->seed, output->name, rank);
         for (uint64_t i = 0; i < band->bytes; i++)
-            bytes[i] = byte_at(self->seed, output->name, rank, band->offset + i);
+            bytes[i] = byte_at(start, band->offset + i);
         total += band->bytes;
     }
-    ck_assert_uint_le(total, LDR_MAX_BAND_BYTES);
+    if (total > LDR_MAX_BAND_BYTES)
+        ck_abort_msg("the bands of one call are too large");
     return ldr_progress_add(progress, total, error);
 }
 
@@ -106,7 +111,11 @@ ldr_status run_test_export(const char *out, test_export what) {
                           .progress = &progress};
     memcpy(job.fingerprint.text, text_of("%032x", what.seed), sizeof job.fingerprint.text);
     json_t *written = NULL;
+    if (what.on_call)
+        what.on_call(true);
     ldr_status result = ldr_export_write(&job, &written, &test_error);
+    if (what.on_call)
+        what.on_call(false);
     ck_assert(result != LDR_OK ||
               (json_array_size(written) > 0 && progress.done == progress.total));
     json_decref(written);
@@ -153,7 +162,8 @@ int assert_one_seed(const ldr_checkpoint *checkpoint) {
         const ldr_stored *tensor = &checkpoint->tensors.items[i];
         size_t size, same = 0;
         uint8_t *bytes = read_stored(tensor, &size);
-        while (same < size && bytes[same] == byte_at(seed, tensor->name, tensor->shard, same))
+        uint64_t start = first_byte(seed, tensor->name, tensor->shard);
+        while (same < size && bytes[same] == byte_at(start, same))
             same++;
         free(bytes);
         ck_assert_msg(same == size, "%s differs at byte %zu", tensor->name, same);

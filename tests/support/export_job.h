@@ -17,6 +17,7 @@ typedef struct test_export {
     const char *source; /* a file that must be kept */
     int64_t long_rows;  /* the embedding's, if not 0 */
     ldr_progress_fn progress;
+    void (*on_call)(bool inside); /* told when the writer is entered and left */
 } test_export;
 
 /* Errors go to test_error. */

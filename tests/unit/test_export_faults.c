@@ -205,8 +205,71 @@ START_TEST(a_full_disk_leaves_no_new_folder) {
 }
 END_TEST
 
+/* Sanitizers bring an allocator of their own, which this would bypass. */
+#ifndef LDR_SANITIZED
+static int allocations_left;
+static bool counting;
+
+static void count_allocations(bool inside) {
+    counting = inside;
+}
+
+static bool allocation_fails(void) {
+    if (!counting || allocations_left == 0 || --allocations_left > 0)
+        return false;
+    errno = ENOMEM;
+    return true;
+}
+
+/* NOLINTBEGIN(bugprone-reserved-identifier) */
+void *__libc_malloc(size_t size);
+void *__libc_calloc(size_t count, size_t size);
+void *__libc_realloc(void *memory, size_t size);
+/* NOLINTEND(bugprone-reserved-identifier) */
+
+void *malloc(size_t size) {
+    return allocation_fails() ? NULL : __libc_malloc(size);
+}
+
+void *calloc(size_t count, size_t size) {
+    return allocation_fails() ? NULL : __libc_calloc(count, size);
+}
+
+void *realloc(void *memory, size_t size) {
+    return allocation_fails() ? NULL : __libc_realloc(memory, size);
+}
+
+START_TEST(a_failed_allocation_leaves_the_earlier_export) {
+    test_export earlier = forced(replacements[_i].earlier, 1);
+    test_export later = forced(replacements[_i].later, 2);
+    later.on_call = count_allocations;
+    const char *out = new_folder();
+    assert_ok(run_test_export(out, earlier));
+    const char *before = folder_listing(out);
+    int failures = 0;
+    for (int call = 1; allocations_left == 0; call++) {
+        allocations_left = call;
+        if (run_test_export(out, later) == LDR_OK) {
+            ck_assert_int_eq(seed_in(out), 2);
+            assert_ok(run_test_export(out, earlier));
+        } else {
+            failures++;
+            assert_contains(test_error.message, "memory");
+            ck_assert_int_eq(seed_in(out), 1);
+        }
+        ck_assert_str_eq(folder_listing(out), before);
+    }
+    ck_assert_int_gt(failures, 20);
+}
+END_TEST
+#endif
+
 void add_tests(TCase *tests) {
     int count = LDR_COUNT(replacements);
+#ifndef LDR_SANITIZED
+    /* The last two: with the tokenizer of an earlier export to remove, and Paddle's files. */
+    tcase_add_loop_test(tests, a_failed_allocation_leaves_the_earlier_export, count - 2, count);
+#endif
     tcase_add_loop_test(tests, a_kill_leaves_the_earlier_export_or_the_new_one, 0, count);
     tcase_add_loop_test(tests, a_kill_in_a_new_folder_leaves_all_or_nothing, 0, count);
     tcase_add_test(tests, a_second_kill_still_leaves_a_whole_export);
