@@ -11,15 +11,17 @@ if(NOT TARGET loader_cuda)
   return()
 endif()
 
-# The simulated driver. Like a real one it is not instrumented, and its fibers have no shadow
-# stacks. Its folder is its own, so that no program finds it by accident.
+# The simulated driver, in a folder of its own so that no program finds it by accident. Like a real
+# one it is not instrumented. Its fibers have no shadow stacks, and its thread-local storage is
+# static because GCC 12's LeakSanitizer can crash on the dynamic kind.
 enable_language(CXX)
 file(GLOB sources CONFIGURE_DEPENDS simulator/*.cpp)
 add_library(simulator SHARED ${sources})
 target_include_directories(simulator PRIVATE ${PROJECT_SOURCE_DIR})
 target_include_directories(simulator SYSTEM PRIVATE ${LOADER_CUDA_INCLUDE})
 target_link_libraries(simulator PRIVATE Threads::Threads)
-target_compile_options(simulator PRIVATE -O2 -fno-sanitize=all -fcf-protection=none)
+target_compile_options(simulator PRIVATE -O2 -fno-sanitize=all -fcf-protection=none
+                                         -ftls-model=initial-exec)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/simulator/exports.map)
 set_target_properties(
   simulator PROPERTIES CXX_STANDARD 17 OUTPUT_NAME cuda SOVERSION 1
