@@ -79,8 +79,6 @@ ldr_copy ldr_copy_swapped(const ldr_copy *copy);
 bool ldr_copy_reference(const ldr_copy *copy);
 /* The fastest code that this processor runs. */
 bool ldr_copy_cpu(const ldr_copy *copy);
-/* What that is on a processor without vector code of its own. */
-bool ldr_copy_portable(const ldr_copy *copy);
 
 #ifdef __cplusplus
 }

@@ -2,13 +2,17 @@
 #include "kernels/float_mode.h"
 #include "kernels/steps.h"
 
-enum { TILE_ELEMENTS = LDR_TILE_ROWS * LDR_TILE_COLUMNS, LINE_BYTES = 64 };
+enum { TILE_ELEMENTS = LDR_TILE_ROWS * LDR_TILE_COLUMNS, WIDE_COLUMNS = 1024 };
 
 typedef struct workspace {
     const ldr_steps *steps;
     LDR_LINE_ALIGNED float gathered[TILE_ELEMENTS], converted[TILE_ELEMENTS];
     ldr_tile_update update;
 } workspace;
+
+typedef struct tile_extent {
+    int64_t rows, columns;
+} tile_extent;
 
 static int64_t least(int64_t a, int64_t b) {
     return a < b ? a : b;
@@ -69,40 +73,69 @@ static ldr_copy split_at(ldr_copy *rest, float *buffer, ldr_element type) {
     return first;
 }
 
+/* Elements to a cache line of the destination, or 0 if the transposing step cannot take the copy.
+ */
+static int64_t transposed_block(const ldr_steps *steps, const ldr_copy *copy) {
+    int64_t bytes = ldr_element_bytes(copy->destination_type);
+    bool able = steps->transpose && transposes(copy) && (bytes == 2 || bytes == 4);
+    return able ? LDR_LINE_BYTES / bytes : 0;
+}
+
 /* False if the tile holds a value that the steps leave to the reference. */
 static bool copy_tile(workspace *work, ldr_copy rest) {
-    if (changes_values(&rest)) {
-        if (rest.source_type == LDR_ELEMENT_F64 || rest.destination_type == LDR_ELEMENT_F64)
-            return false;
-        if (rest.source_strides.column != 1) {
-            ldr_copy gather = split_at(&rest, work->gathered, rest.source_type);
-            ldr_move_bits(&gather);
-        }
-        const ldr_tile_update *update = rest.update.rank ? &work->update : NULL;
-        if (update)
-            sum_update(work, &rest);
-        if (rest.destination_strides.column == 1)
-            return work->steps->cast(&rest, update);
-        ldr_copy cast = split_at(&rest, work->converted, rest.destination_type);
-        if (!work->steps->cast(&cast, update))
-            return false;
-    }
-    if (rest.source_strides.column == 1 && transposes(&rest))
-        work->steps->transpose(&rest);
-    else
+    const ldr_steps *steps = work->steps;
+    const ldr_tile_update *update = rest.update.rank ? &work->update : NULL;
+    const int64_t block = transposed_block(steps, &rest);
+    const bool in_blocks = block && ((rest.rows | rest.columns) & (block - 1)) == 0;
+    if (!in_blocks && !changes_values(&rest)) {
         ldr_move_bits(&rest);
+        return true;
+    }
+    if (rest.source_type == LDR_ELEMENT_F64 || rest.destination_type == LDR_ELEMENT_F64)
+        return false;
+    if (rest.source_strides.column != 1) {
+        ldr_copy gather = split_at(&rest, work->gathered, rest.source_type);
+        ldr_move_bits(&gather);
+    }
+    if (update)
+        sum_update(work, &rest);
+    if (in_blocks)
+        return steps->transpose(&rest, update);
+    if (rest.destination_strides.column == 1)
+        return steps->cast(&rest, update);
+    ldr_copy cast = split_at(&rest, work->converted, rest.destination_type);
+    if (!steps->cast(&cast, update))
+        return false;
+    ldr_move_bits(&rest);
     return true;
 }
 
-/* A transpose's first tiles are short, if that starts the others on a cache line. */
-static int64_t first_rows(const ldr_copy *copy) {
-    int64_t to_line = (int64_t)(-(uintptr_t)copy->destination % LINE_BYTES);
-    int64_t rows = to_line / ldr_element_bytes(copy->destination_type) % LDR_TILE_ROWS;
-    return transposes(copy) && rows && copy->rows > LDR_TILE_ROWS ? rows : LDR_TILE_ROWS;
+/* At most `most` of what is left, and whole blocks unless less than one is left. */
+static int64_t next_side(int64_t left, int64_t most, int64_t block) {
+    int64_t side = least(left, most);
+    return block && side > block ? side & -block : side;
+}
+
+/* The size of the tiles from `row` on. Those that pass through a buffer fit it. */
+static tile_extent tile_size(const ldr_copy *copy, int64_t row, int64_t block) {
+    const int64_t left = copy->rows - row;
+    if (!copy->update.rank && copy->columns > LDR_TILE_COLUMNS &&
+        (copy->rows == 1 || copy->destination_strides.column == 1))
+        return (tile_extent){1, TILE_ELEMENTS};
+    if (block && row == 0 && left > LDR_TILE_ROWS) {
+        /* Short tiles first, if the others then start on cache lines. */
+        int64_t bytes = LDR_LINE_BYTES / block;
+        int64_t to_line = (int64_t)(-(uintptr_t)copy->destination % LDR_LINE_BYTES) / bytes;
+        if (to_line && copy->destination_strides.column % block == 0)
+            return (tile_extent){to_line, LDR_TILE_COLUMNS};
+    }
+    if (block && left >= block && !copy->update.rank && copy->source_strides.column == 1)
+        return (tile_extent){next_side(left, LDR_TRANSPOSE_ROWS, block), WIDE_COLUMNS};
+    return (tile_extent){next_side(left, LDR_TILE_ROWS, block), LDR_TILE_COLUMNS};
 }
 
 /* Not inlined, so that no arithmetic moves across the change of mode. */
-__attribute__((noinline)) static bool copy_tiles(const ldr_copy *copy, const ldr_steps *steps) {
+__attribute__((noinline)) static bool copy_tiles(const ldr_steps *steps, const ldr_copy *copy) {
     workspace work;
     work.steps = steps;
     if (copy->update.rank) {
@@ -110,41 +143,37 @@ __attribute__((noinline)) static bool copy_tiles(const ldr_copy *copy, const ldr
         pack(work.update.row_gains, LDR_TILE_ROWS, NULL, LDR_TILE_ROWS);
         pack(work.update.column_gains, LDR_TILE_COLUMNS, NULL, LDR_TILE_COLUMNS);
     }
-    /* Where both sides run along the rows, a tile is one long piece of a row. */
-    bool along_rows = !copy->update.rank && copy->columns > LDR_TILE_COLUMNS &&
-                      (copy->rows == 1 || copy->destination_strides.column == 1);
-    const int64_t width = along_rows ? TILE_ELEMENTS : LDR_TILE_COLUMNS;
+    const int64_t block = transposed_block(steps, copy);
     bool overflowed = false;
-    for (int64_t row = 0, rows; row < copy->rows; row += rows) {
-        rows = along_rows ? 1 : least(row ? LDR_TILE_ROWS : first_rows(copy), copy->rows - row);
-        for (int64_t column = 0; column < copy->columns; column += width) {
-            ldr_copy tile =
-                ldr_copy_part(copy, row, rows, column, least(width, copy->columns - column));
+    for (int64_t row = 0; row < copy->rows;) {
+        const tile_extent size = tile_size(copy, row, block);
+        for (int64_t column = 0; column < copy->columns;) {
+            int64_t columns = next_side(copy->columns - column, size.columns, block);
+            ldr_copy tile = ldr_copy_part(copy, row, size.rows, column, columns);
             if (!copy_tile(&work, tile))
                 overflowed |= ldr_copy_reference(&tile);
+            column += columns;
         }
+        row += size.rows;
     }
-    steps->finish();
+    if (steps->finish)
+        steps->finish();
     return overflowed;
 }
 
-static bool copy_with(const ldr_copy *whole, const ldr_steps *steps) {
+bool ldr_copy_with(const ldr_steps *steps, const ldr_copy *whole) {
     ldr_copy copy = oriented(whole);
     if (!changes_values(&copy) && copy.destination_strides.column == 1) {
         ldr_move_bits(&copy);
         return false;
     }
+    /* The steps know only floats, and move those of equal types as bits. */
+    if (copy.source_type == LDR_ELEMENT_BITS16)
+        copy.source_type = copy.destination_type = LDR_ELEMENT_F16;
+    if (copy.source_type == LDR_ELEMENT_BITS32)
+        copy.source_type = copy.destination_type = LDR_ELEMENT_F32;
     ldr_float_mode mode = ldr_float_mode_reset();
-    bool overflowed = copy_tiles(&copy, steps);
+    bool overflowed = copy_tiles(steps, &copy);
     ldr_float_mode_restore(mode);
     return overflowed;
-}
-
-bool ldr_copy_cpu(const ldr_copy *copy) {
-    const ldr_steps *vector = ldr_avx2_steps();
-    return copy_with(copy, vector ? vector : &ldr_portable_steps);
-}
-
-bool ldr_copy_portable(const ldr_copy *copy) {
-    return copy_with(copy, &ldr_portable_steps);
 }

@@ -85,10 +85,7 @@ LDR_ELEMENTWISE bool cast_elements(const ldr_copy *tile, const ldr_tile_update *
 }
 
 static bool cast(const ldr_copy *tile, const ldr_tile_update *update) {
-    return LDR_CAST_BY_TYPES(cast_elements, tile, update);
+    return LDR_BY_TYPES(cast_elements, tile, update);
 }
 
-static void finish(void) {
-}
-
-const ldr_steps ldr_portable_steps = {accumulate, cast, ldr_move_bits, finish};
+const ldr_steps ldr_portable_steps = {accumulate, cast, NULL, NULL};

@@ -1,13 +1,21 @@
-/* A fast copy goes tile by tile through up to three steps, each of which an instruction set
- * supplies. Between steps a tile stays in the first-level cache. */
+/* A fast copy goes tile by tile through a few steps, which each instruction set supplies. */
 #ifndef LDR_KERNELS_STEPS_H
 #define LDR_KERNELS_STEPS_H
 
 #include "kernels/convert.h"
 
-enum { LDR_TILE_ROWS = 32, LDR_TILE_COLUMNS = 128, LDR_TILE_DEPTH = 16 };
+enum {
+    /* A tile that needs a buffer is this small, to stay in the first-level cache. */
+    LDR_TILE_ROWS = 64,
+    LDR_TILE_COLUMNS = 64,
+    LDR_TILE_DEPTH = 16,
+    /* The most rows that a transpose takes at once. Memory takes scattered runs of 256 bytes at
+     * full speed, and single cache lines at less than half of it. */
+    LDR_TRANSPOSE_ROWS = 128,
+    LDR_LINE_BYTES = 64
+};
 
-#define LDR_LINE_ALIGNED __attribute__((aligned(64)))
+#define LDR_LINE_ALIGNED __attribute__((aligned(LDR_LINE_BYTES)))
 
 /* One tile's part of a low-rank update. Past the tile's edge, the factors are zero. */
 typedef struct ldr_tile_update {
@@ -18,22 +26,28 @@ typedef struct ldr_tile_update {
     float scale;
 } ldr_tile_update;
 
+/* Copies between 16-bit and 32-bit floats, from a source whose column stride is 1. `update` may be
+ * NULL. Where values change it need not get infinity and NaN right: it then returns false. */
+typedef bool (*ldr_tile_step)(const ldr_copy *tile, const ldr_tile_update *update);
+
 typedef struct ldr_steps {
     /* Adds `depth` products to each sum, which starts from zero if `first`. */
     void (*accumulate)(ldr_tile_update *update, int64_t rows, int64_t columns, int64_t depth,
                        bool first);
-    /* Casts between 16-bit and 32-bit floats, with column strides of 1. `update` may be NULL. It
-     * need not get infinity and NaN right: on meeting one it returns false. */
-    bool (*cast)(const ldr_copy *tile, const ldr_tile_update *update);
-    /* Moves bits, with a source column stride and a destination row stride of 1. */
-    void (*transpose)(const ldr_copy *tile);
-    /* Makes all stores visible to other threads. */
+    /* For a destination column stride of 1. */
+    ldr_tile_step cast;
+    /* For a destination row stride of 1, and sides that are each whole cache lines of the
+     * destination's type. It may be NULL. */
+    ldr_tile_step transpose;
+    /* Makes all stores visible to other threads. It may be NULL. */
     void (*finish)(void);
 } ldr_steps;
 
-extern const ldr_steps ldr_portable_steps;
-/* NULL unless the processor has AVX2, F16C and FMA. */
-const ldr_steps *ldr_avx2_steps(void);
+extern const ldr_steps ldr_portable_steps, ldr_avx2_steps, ldr_avx512_steps;
+
+/* The steps that this processor can run, from the fastest to the portable ones, and a NULL. */
+const ldr_steps *const *ldr_usable_steps(void);
+bool ldr_copy_with(const ldr_steps *steps, const ldr_copy *whole);
 
 /* Moves bits with any strides. */
 void ldr_move_bits(const ldr_copy *tile);
@@ -45,15 +59,17 @@ static inline uint32_t ldr_overflow_threshold(ldr_element type) {
     return type == LDR_ELEMENT_BF16 ? 0x7f7f8000U : LDR_F32_INFINITY;
 }
 
-/* Returns cast(tile, update, from, to) with both types as constants, so that each pair of types
+/* Gives step(tile, update, from, to) with both types as constants, so that each pair of types
  * compiles to its own loop. */
-#define LDR_CAST_TO(cast, tile, update, from)                                                    \
-    ((tile)->destination_type == LDR_ELEMENT_F16    ? cast(tile, update, from, LDR_ELEMENT_F16)  \
-     : (tile)->destination_type == LDR_ELEMENT_BF16 ? cast(tile, update, from, LDR_ELEMENT_BF16) \
-                                                    : cast(tile, update, from, LDR_ELEMENT_F32))
-#define LDR_CAST_BY_TYPES(cast, tile, update)                                                      \
-    ((tile)->source_type == LDR_ELEMENT_F16    ? LDR_CAST_TO(cast, tile, update, LDR_ELEMENT_F16)  \
-     : (tile)->source_type == LDR_ELEMENT_BF16 ? LDR_CAST_TO(cast, tile, update, LDR_ELEMENT_BF16) \
-                                               : LDR_CAST_TO(cast, tile, update, LDR_ELEMENT_F32))
+#define LDR_BY_DESTINATION(step, tile, update, from)                                             \
+    ((tile)->destination_type == LDR_ELEMENT_F16    ? step(tile, update, from, LDR_ELEMENT_F16)  \
+     : (tile)->destination_type == LDR_ELEMENT_BF16 ? step(tile, update, from, LDR_ELEMENT_BF16) \
+                                                    : step(tile, update, from, LDR_ELEMENT_F32))
+#define LDR_BY_TYPES(step, tile, update)                            \
+    ((tile)->source_type == LDR_ELEMENT_F16                         \
+         ? LDR_BY_DESTINATION(step, tile, update, LDR_ELEMENT_F16)  \
+     : (tile)->source_type == LDR_ELEMENT_BF16                      \
+         ? LDR_BY_DESTINATION(step, tile, update, LDR_ELEMENT_BF16) \
+         : LDR_BY_DESTINATION(step, tile, update, LDR_ELEMENT_F32))
 
 #endif

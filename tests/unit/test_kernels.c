@@ -11,8 +11,6 @@
 #define F32 LDR_ELEMENT_F32
 #define F64 LDR_ELEMENT_F64
 
-static bool (*const kernels[])(const ldr_copy *) = {ldr_copy_cpu, ldr_copy_portable};
-
 /* Buffers end where the copy does, so that a sanitizer sees any access past it. */
 static void compare_with_reference(ldr_copy copy, size_t misalignment, const char *what) {
     size_t size = ldr_target_span(&copy) + misalignment;
@@ -20,9 +18,10 @@ static void compare_with_reference(ldr_copy copy, size_t misalignment, const cha
     ck_assert(!posix_memalign(&expected, 64, size) && !posix_memalign(&actual, 64, size));
     copy.destination = (char *)memset(expected, 0xa5, size) + misalignment;
     bool overflowed = ldr_copy_reference(&copy);
-    for (size_t i = 0; i < LDR_COUNT(kernels); i++) {
+    for (size_t i = 0; ldr_usable_steps()[i]; i++) {
         copy.destination = (char *)memset(actual, 0xa5, size) + misalignment;
-        if (kernels[i](&copy) != overflowed || memcmp(actual, expected, size) != 0)
+        if (ldr_copy_with(ldr_usable_steps()[i], &copy) != overflowed ||
+            memcmp(actual, expected, size) != 0)
             ck_abort_msg("kernel %zu differs from the reference: %s", i, what);
     }
     free(expected);
@@ -116,16 +115,17 @@ END_TEST
 /* Each value fills a vector in a copy of its own, since one infinity would send all of its tile to
  * the reference, and hide what the vector code does with the others. */
 static void compare_one_value(ldr_element from, uint32_t bits, ldr_element to) {
-    uint32_t source[16], expected[16] = {0};
-    for (int64_t i = 0; i < 16; i++)
+    uint32_t source[32], expected[32] = {0};
+    for (int64_t i = 0; i < 32; i++)
         memcpy((char *)source + i * ldr_element_bytes(from), &bits, ldr_element_bytes(from));
-    ldr_copy copy = matrix(source, 1, 16, from, to);
+    ldr_copy copy = matrix(source, 1, 32, from, to);
     copy.destination = expected;
     bool overflowed = ldr_copy_reference(&copy);
-    for (size_t i = 0; i < LDR_COUNT(kernels); i++) {
-        uint32_t actual[16] = {0};
+    for (size_t i = 0; ldr_usable_steps()[i]; i++) {
+        uint32_t actual[32] = {0};
         copy.destination = actual;
-        if (kernels[i](&copy) != overflowed || memcmp(actual, expected, sizeof actual) != 0)
+        if (ldr_copy_with(ldr_usable_steps()[i], &copy) != overflowed ||
+            memcmp(actual, expected, sizeof actual) != 0)
             ck_abort_msg("kernel %zu casts %x wrongly from type %d to %d", i, bits, from, to);
     }
 }
@@ -158,7 +158,7 @@ END_TEST
 START_TEST(random_copies_match_the_reference) {
     for (uint64_t round = 0; round < 1200; round++) {
         uint64_t seed = round;
-        ldr_copy copy = random_copy(&seed, round % 12 ? 70 : 300);
+        ldr_copy copy = random_copy(&seed, round % 8 ? 80 : 300);
         size_t shift = (size_t)random_between(&seed, 0, 9), size = shift + ldr_source_span(&copy);
         char *source = malloc(size);
         fill_with_floats(&seed, source, size, round % 3 ? 0 : random_between(&seed, 1, 3000));
@@ -181,6 +181,18 @@ START_TEST(long_rows_match_the_reference) {
         copy.source_strides.column = 1 + variant / 9 % 2;
         compare_with_reference(copy, 4, text_of("variant %d", variant));
     }
+}
+END_TEST
+
+START_TEST(wide_transposes_match_the_reference) {
+    enum { ROWS = 192, COLUMNS = 1100 };
+    static float source[ROWS * COLUMNS];
+    uint64_t seed = 1;
+    fill_with_floats(&seed, source, sizeof source, _i % 2 ? 20000 : 0);
+    ldr_copy copy = matrix(source, ROWS, COLUMNS, _i % 3, _i / 3);
+    copy.destination_strides = (ldr_strides){1, ROWS};
+    compare_with_reference(copy, 0, "aligned");
+    compare_with_reference(copy, 12, "misaligned");
 }
 END_TEST
 
@@ -217,5 +229,6 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, singles_around_every_tie, 0, 2);
     tcase_add_test(tests, random_copies_match_the_reference);
     tcase_add_test(tests, long_rows_match_the_reference);
+    tcase_add_loop_test(tests, wide_transposes_match_the_reference, 0, 9);
     tcase_add_loop_test(tests, the_callers_float_mode_changes_nothing, F16, F32 + 1);
 }
