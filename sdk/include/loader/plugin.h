@@ -22,7 +22,7 @@
  *     rows('pattern') its first dimension, summed over shards; null where absent
  *
  * Division is exact, and a size that is not whole is an error. Arithmetic on null gives null.
- * null, false, 0 and '' count as false. */
+ * null, false and 0 count as false, and text is no condition. */
 #ifndef LOADER_PLUGIN_H
 #define LOADER_PLUGIN_H
 
@@ -45,7 +45,8 @@ typedef struct ldr_table {
 #define LDR_TABLE(array) \
     { (array), sizeof(array) / sizeof((array)[0]), sizeof((array)[0]) }
 
-/* A named expression. A dotted name sets a key of a nested object, unless the result is null. */
+/* A named expression. A dotted name sets a key of a nested object, or with a number appends to a
+ * list, unless the result is null. */
 typedef struct ldr_value {
     const char *name;
     const char *expression;
@@ -134,7 +135,7 @@ typedef struct ldr_variant {
     ldr_table buffers;   /* ldr_buffer */
     ldr_table aliases;   /* ldr_alias */
     ldr_table indices;   /* ldr_value: an index other than {layer}, and its count */
-    ldr_table hf_config; /* ldr_value: keys that an export sets in the configuration */
+    ldr_table hf_config; /* ldr_value: configuration keys that an export sets, unless null */
 } ldr_variant;
 
 typedef struct ldr_plugin {
