@@ -27,8 +27,8 @@ static ldr_status read_range(const ldr_source *file, uint64_t offset, uint64_t b
     return *range ? ldr_source_read(file, offset, *range, bytes, error) : ldr_out_of_memory(error);
 }
 
-static ldr_status check_segments(const ldr_source *file, const Elf64_Ehdr *header,
-                                 ldr_arena *arena, ldr_error *error) {
+static ldr_status check_segments(const ldr_source *file, const Elf64_Ehdr *header, ldr_arena *arena,
+                                 ldr_error *error) {
     void *table;
     LDR_TRY(read_range(file, header->e_phoff, header->e_phnum * sizeof(Elf64_Phdr), arena, &table,
                        error));
@@ -42,8 +42,8 @@ static ldr_status check_symbols(const ldr_source *file, const Elf64_Shdr *symbol
                                 const Elf64_Shdr *name_section, ldr_arena *arena,
                                 ldr_error *error) {
     void *table, *names;
-    LDR_TRY(read_range(file, symbol_section->sh_offset, symbol_section->sh_size, arena, &table,
-                       error));
+    LDR_TRY(
+        read_range(file, symbol_section->sh_offset, symbol_section->sh_size, arena, &table, error));
     LDR_TRY(read_range(file, name_section->sh_offset, name_section->sh_size, arena, &names, error));
     const Elf64_Sym *symbols = table;
     const char *other_version = NULL;
@@ -65,8 +65,8 @@ static ldr_status check_symbols(const ldr_source *file, const Elf64_Shdr *symbol
 }
 
 /* A library stripped of its section table passes, and dlsym decides. */
-static ldr_status check_sections(const ldr_source *file, const Elf64_Ehdr *header,
-                                 ldr_arena *arena, ldr_error *error) {
+static ldr_status check_sections(const ldr_source *file, const Elf64_Ehdr *header, ldr_arena *arena,
+                                 ldr_error *error) {
     void *table;
     LDR_TRY(read_range(file, header->e_shoff, header->e_shnum * sizeof(Elf64_Shdr), arena, &table,
                        error));

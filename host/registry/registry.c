@@ -109,8 +109,8 @@ static ldr_status scan_installed(ldr_registry *registry, ldr_error *error) {
     static const char anchor = 0;
     char self[PATH_MAX];
     Dl_info mapped;
-    bool shared = dladdr(&anchor, &mapped) && mapped.dli_fname &&
-                  strstr(basename(mapped.dli_fname), ".so");
+    bool shared =
+        dladdr(&anchor, &mapped) && mapped.dli_fname && strstr(basename(mapped.dli_fname), ".so");
     if (!realpath(shared ? mapped.dli_fname : "/proc/self/exe", self))
         return errno == ENOMEM ? ldr_out_of_memory(error) : LDR_OK;
     *strrchr(self, '/') = '\0';
@@ -154,8 +154,8 @@ ldr_status ldr_registry_choose(ldr_registry *registry, const ldr_settings *setti
 
 void ldr_registry_explain(const ldr_registry *registry, ldr_error *error) {
     for (size_t i = 0; i < registry->plugins.count; i++)
-        ldr_error_append(error, "%s%s", i ? ", " : ". The plugins are: ",
-                         registry->plugins.items[i]->tables.name);
+        ldr_error_append(error, "%s%s",
+                         i ? ", " : ". The plugins are: ", registry->plugins.items[i]->tables.name);
     for (size_t i = 0; registry->plugins.count == 0 && i < registry->searched.count; i++)
         ldr_error_append(error, "%s%s", i ? ", " : ". No plugins were found in ",
                          registry->searched.items[i]);

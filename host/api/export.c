@@ -1,0 +1,97 @@
+/* Exporting straight from a model's files. */
+#include "host/api/report.h"
+#include "host/base/checked.h"
+
+#include <stdlib.h>
+
+/* Leaves room for the bands under the same ceiling as a load's staging. */
+#define EXPORT_RING_BYTES (32 * LDR_MIB)
+
+typedef struct exporter {
+    ldr_filler filler;
+    ldr_block block; /* on a GPU that was asked for, where bands are made; else empty */
+} exporter;
+
+static ldr_status fill_bands(void *context, const ldr_band *bands, size_t count,
+                             ldr_progress *progress, ldr_error *error) {
+    exporter *out = context;
+    ldr_request *requests = calloc(count + 1, sizeof *requests);
+    if (!requests)
+        return ldr_out_of_memory(error);
+    uint64_t used = 0;
+    for (size_t i = 0; i < count; i++) {
+        ldr_target target = {bands[i].data, bands[i].bytes, LDR_HOST, false};
+        if (out->block.data && used + target.bytes <= out->block.bytes) {
+            target.data = (char *)out->block.data + used;
+            target.device = out->block.device;
+            used += ldr_round_up(target.bytes, sizeof(double));
+        }
+        requests[i] = (ldr_request){bands[i].output, bands[i].offset, target};
+    }
+    ldr_status status = ldr_fill(&out->filler, requests, count, progress, error);
+    for (size_t i = 0; status == LDR_OK && i < count; i++) {
+        const ldr_target *target = &requests[i].target;
+        if (target->device != LDR_HOST && target->bytes > 0)
+            status =
+                ldr_device_read(target->device, target->data, bands[i].data, target->bytes, error);
+    }
+    free(requests);
+    return status;
+}
+
+/* The bits are the same on any device, so only an export that asks for a GPU takes the detour. */
+static ldr_status choose_device(const ldr_model *model, ldr_arena *arena, ldr_block *block,
+                                ldr_error *error) {
+    if (model->settings.device != LDR_DEVICE_CUDA)
+        return LDR_OK;
+    ldr_room *rooms;
+    size_t count;
+    LDR_TRY(ldr_choose_rooms(&model->settings, arena, &rooms, &count, error));
+    uint64_t padding = model->blueprint.manifest.count * sizeof(double);
+    return ldr_block_allocate(rooms[0].device,
+                              LDR_MIN(model->blueprint.bytes + padding, LDR_MAX_BAND_BYTES), false,
+                              block, error);
+}
+
+static ldr_status run_export(const ldr_model *model, ldr_export_job *job, ldr_arena *arena,
+                             ldr_report *report, ldr_error *error) {
+    exporter *out = job->fill_context;
+    LDR_TRY(ldr_filler_init(&out->filler, &model->blueprint, &model->settings, &report->warnings,
+                            EXPORT_RING_BYTES, error));
+    if (!job->out || !*job->out)
+        return ldr_fail(error, LDR_ERROR_USAGE, "an export needs a folder to write to");
+    job->sources = ldr_model_sources(model, arena);
+    if (!job->sources)
+        return ldr_out_of_memory(error);
+    LDR_TRY(choose_device(model, arena, &out->block, error));
+    LDR_TRY(ldr_model_fingerprint(model, &job->fingerprint, error));
+    json_t *written;
+    LDR_TRY(ldr_export_write(job, &written, error));
+    ldr_report_set(report, "files", written);
+    ldr_report_add_run(report, &out->filler, (ldr_stage_times){.open = model->open_seconds});
+    return LDR_OK;
+}
+
+ldr_status ldr_export(const ldr_model *model, const char *out, ldr_progress_fn progress,
+                      void *context, ldr_info **report, ldr_error *error) {
+    exporter state = {0};
+    ldr_arena arena = {0};
+    ldr_progress counter = {progress, context, 0, 0};
+    ldr_export_job job = {
+        .manifest = &model->blueprint.manifest,
+        .settings = &model->settings,
+        .out = out,
+        .source_folder = model->checkpoint.folder,
+        .source_count = model->files.sources.count,
+        .fill = fill_bands,
+        .fill_context = &state,
+        .progress = &counter,
+    };
+    ldr_report result;
+    ldr_report_start(&result, model->info, model->settings.warnings);
+    ldr_status status = run_export(model, &job, &arena, &result, error);
+    ldr_filler_free(&state.filler);
+    ldr_block_free(&state.block);
+    ldr_arena_free(&arena);
+    return ldr_report_finish(&result, status, report, error);
+}

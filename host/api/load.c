@@ -1,0 +1,140 @@
+/* Loading into memory of the library's. */
+#include "host/api/report.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+/* The copy shares the JSON, and has arrays and strings of its own. */
+static bool copy_manifest(const ldr_manifest *manifest, ldr_arena *arena, ldr_manifest *copy) {
+    *copy = *manifest;
+    copy->outputs = ldr_arena_copy(arena, manifest->outputs, manifest->count, sizeof(ldr_output));
+    copy->plugin = manifest->plugin ? ldr_arena_string(arena, manifest->plugin) : NULL;
+    bool ok = copy->outputs && (copy->plugin || !manifest->plugin);
+    for (size_t i = 0; ok && i < copy->count; i++) {
+        ldr_output *output = &copy->outputs[i];
+        output->name = ldr_arena_string(arena, output->name);
+        output->shape = ldr_arena_copy(arena, output->shape, (size_t)output->ndim, sizeof(int64_t));
+        ok = output->name && output->shape;
+    }
+    if (!ok || !manifest->all_ranks)
+        return ok;
+    ldr_manifest *all_ranks = LDR_NEW(arena, ldr_manifest, 1);
+    copy->all_ranks = all_ranks;
+    return all_ranks && copy_manifest(manifest->all_ranks, arena, all_ranks);
+}
+
+static ldr_status allocate(const ldr_plan *plan, ldr_weights *weights, ldr_error *error) {
+    const ldr_placement *placement = &plan->placement;
+    bool copied =
+        copy_manifest(&plan->model->blueprint.manifest, &weights->arena, &weights->manifest);
+    json_incref(weights->manifest.config);
+    json_incref(weights->manifest.probes);
+    weights->blocks = LDR_NEW(&weights->arena, ldr_block, placement->room_count);
+    char **bases = LDR_NEW(&weights->arena, char *, placement->room_count);
+    bool *used = LDR_NEW(&weights->arena, bool, placement->room_count);
+    if (!copied || !weights->blocks || !bases || !used)
+        return ldr_out_of_memory(error);
+    LDR_TRY(ldr_tensors_init(&weights->tensors, &weights->manifest, error));
+    for (size_t i = 0; i < weights->manifest.count; i++) {
+        ldr_spot spot = placement->spots[i];
+        const ldr_room *room = &placement->rooms[spot.room];
+        if (!used[spot.room]) {
+            ldr_block *block = &weights->blocks[weights->block_count];
+            LDR_TRY(ldr_block_allocate(room->device, room->allocated,
+                                       plan->model->settings.shareable, block, error));
+            weights->block_count++;
+            bases[spot.room] = block->data;
+            used[spot.room] = true;
+        }
+        weights->tensors.items[i].device = room->device;
+        weights->tensors.items[i].data = bases[spot.room] ? bases[spot.room] + spot.offset : NULL;
+    }
+    return LDR_OK;
+}
+
+static ldr_status fill_all(ldr_filler *filler, const ldr_tensors *tensors, ldr_progress *progress,
+                           ldr_error *error) {
+    ldr_request *requests = calloc(tensors->count + 1, sizeof *requests);
+    if (!requests)
+        return ldr_out_of_memory(error);
+    size_t count = 0;
+    for (size_t i = 0; i < tensors->count; i++) {
+        const ldr_tensor *tensor = &tensors->items[i];
+        if (!tensor->alias_of)
+            requests[count++] =
+                (ldr_request){i, 0, {tensor->data, tensor->bytes, tensor->device, false}};
+    }
+    ldr_status status = ldr_fill(filler, requests, count, progress, error);
+    free(requests);
+    return status;
+}
+
+static ldr_status make_shareable(const ldr_model *model, ldr_weights *weights, ldr_error *error) {
+    for (size_t i = 0; i < weights->block_count; i++)
+        LDR_TRY(ldr_block_seal(&weights->blocks[i], error));
+    weights->source_folder = ldr_arena_string(&weights->arena, model->checkpoint.folder);
+    weights->sources = ldr_model_sources(model, &weights->arena);
+    weights->source_count = model->files.sources.count;
+    if (!weights->source_folder || !weights->sources)
+        return ldr_out_of_memory(error);
+    return ldr_model_fingerprint(model, &weights->fingerprint, error);
+}
+
+static ldr_status load_weights(const ldr_plan *plan, ldr_progress *progress, ldr_filler *filler,
+                               ldr_report *report, ldr_weights *weights, ldr_error *error) {
+    const ldr_model *model = plan->model;
+    LDR_TRY(
+        ldr_filler_init(filler, &model->blueprint, &model->settings, &report->warnings, 0, error));
+    LDR_TRY(ldr_progress_add(progress, 0, error));
+    LDR_TRY(allocate(plan, weights, error));
+    ldr_stage_times times = {model->open_seconds, plan->plan_seconds,
+                             ldr_seconds_now() - report->started};
+    LDR_TRY(fill_all(filler, &weights->tensors, progress, error));
+    if (model->settings.shareable)
+        LDR_TRY(make_shareable(model, weights, error));
+    ldr_report_add_run(report, filler, times);
+    return LDR_OK;
+}
+
+ldr_status ldr_load(const ldr_plan *plan, ldr_progress_fn progress, void *context,
+                    ldr_weights **weights, ldr_error *error) {
+    *weights = NULL;
+    ldr_weights *loaded = calloc(1, sizeof *loaded);
+    if (!loaded)
+        return ldr_out_of_memory(error);
+    ldr_progress counter = {progress, context, 0, plan->model->blueprint.bytes};
+    ldr_filler filler;
+    ldr_report report;
+    ldr_report_start(&report, plan->info, plan->model->settings.warnings);
+    ldr_status status = load_weights(plan, &counter, &filler, &report, loaded, error);
+    ldr_filler_free(&filler);
+    status = ldr_report_finish(&report, status, &loaded->info, error);
+    if (status == LDR_OK)
+        *weights = loaded;
+    else
+        ldr_weights_free(loaded);
+    return status;
+}
+
+const ldr_info *ldr_weights_info(const ldr_weights *weights) {
+    return weights->info;
+}
+
+const ldr_tensors *ldr_weights_tensors(const ldr_weights *weights) {
+    return &weights->tensors;
+}
+
+void ldr_weights_free(ldr_weights *weights) {
+    if (!weights)
+        return;
+    for (size_t i = 0; i < weights->block_count; i++)
+        ldr_block_free(&weights->blocks[i]);
+    if (weights->lease)
+        close(weights->lease);
+    ldr_info_free(weights->info);
+    ldr_tensors_release(&weights->tensors);
+    json_decref(weights->manifest.config);
+    json_decref(weights->manifest.probes);
+    ldr_arena_free(&weights->arena);
+    free(weights);
+}

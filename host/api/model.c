@@ -1,0 +1,91 @@
+#include "host/api/report.h"
+#include "host/plan/summary.h"
+
+#include <stdlib.h>
+
+const char *ldr_version(void) {
+    return LDR_VERSION;
+}
+
+static ldr_status open_model(ldr_model *model, const char *path, const ldr_options *options,
+                             const ldr_warnings *warnings, ldr_error *error) {
+    const ldr_settings *settings = &model->settings;
+    const ldr_known_plugin *named;
+    LDR_TRY(ldr_settings_resolve(options, warnings, &model->arena, &model->settings, error));
+    LDR_TRY(ldr_registry_choose(&model->registry, settings, &named, error));
+    model->files.roots = settings->roots;
+    model->files.root_count = settings->root_count;
+    LDR_TRY(ldr_checkpoint_open(&model->files, path, warnings, &model->checkpoint, error));
+    if (settings->lora)
+        LDR_TRY(ldr_adapter_open(&model->files, settings->lora, warnings, &model->adapter, error));
+    LDR_TRY(ldr_bind(&model->checkpoint, settings->lora ? &model->adapter : NULL, &model->registry,
+                     named, settings, warnings, &model->binding, error));
+    LDR_TRY(ldr_blueprint_build(&model->binding, settings, &model->blueprint, error));
+    return ldr_tensors_init(&model->tensors, &model->blueprint.manifest, error);
+}
+
+ldr_status ldr_open(const char *path, const ldr_options *options, ldr_model **model,
+                    ldr_error *error) {
+    *model = NULL;
+    if (!path || !*path)
+        return ldr_fail(error, LDR_ERROR_USAGE, "no model was named");
+    ldr_model *opened = calloc(1, sizeof *opened);
+    if (!opened)
+        return ldr_out_of_memory(error);
+    atomic_init(&opened->references, 1);
+    ldr_report report;
+    ldr_report_start(&report, NULL, ldr_options_warnings(options));
+    ldr_status status = open_model(opened, path, options, &report.warnings, error);
+    if (status == LDR_OK)
+        ldr_report_add_model(&report, opened);
+    status = ldr_report_finish(&report, status, &opened->info, error);
+    opened->open_seconds = ldr_seconds_now() - report.started;
+    if (status == LDR_OK)
+        *model = opened;
+    else
+        ldr_model_free(opened);
+    return status;
+}
+
+const ldr_info *ldr_model_info(const ldr_model *model) {
+    return model->info;
+}
+
+const ldr_tensors *ldr_model_tensors(const ldr_model *model) {
+    return &model->tensors;
+}
+
+ldr_status ldr_summary(const ldr_model *model, ldr_info **summary, ldr_error *error) {
+    json_t *table;
+    *summary = NULL;
+    LDR_TRY(ldr_summarise(&model->blueprint, &model->settings, &table, error));
+    return ldr_info_new(table, summary, error);
+}
+
+const ldr_file_identity *ldr_model_sources(const ldr_model *model, ldr_arena *arena) {
+    ldr_file_identity *sources = LDR_NEW(arena, ldr_file_identity, model->files.sources.count);
+    for (size_t i = 0; sources && i < model->files.sources.count; i++)
+        sources[i] = model->files.sources.items[i]->identity;
+    return sources;
+}
+
+ldr_status ldr_model_fingerprint(const ldr_model *model, ldr_fingerprint *fingerprint,
+                                 ldr_error *error) {
+    return ldr_fingerprint_of(&model->checkpoint, model->binding.adapter,
+                              &model->blueprint.manifest, &model->settings, fingerprint, error);
+}
+
+void ldr_model_free(ldr_model *model) {
+    if (!model || atomic_fetch_sub(&model->references, 1) > 1)
+        return;
+    ldr_info_free(model->info);
+    ldr_tensors_release(&model->tensors);
+    ldr_blueprint_free(&model->blueprint);
+    ldr_binding_free(&model->binding);
+    ldr_adapter_close(&model->adapter);
+    ldr_checkpoint_close(&model->checkpoint);
+    ldr_registry_free(&model->registry);
+    ldr_files_close(&model->files);
+    ldr_arena_free(&model->arena);
+    free(model);
+}

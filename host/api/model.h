@@ -1,0 +1,46 @@
+/* Models and plans. Neither changes once it is made, so threads share them by counting. */
+#ifndef LDR_API_MODEL_H
+#define LDR_API_MODEL_H
+
+#include "host/api/handles.h"
+#include "host/load/filler.h"
+#include "host/plan/placement.h"
+
+#include <stdatomic.h>
+
+struct ldr_model {
+    atomic_int references;
+    ldr_arena arena;
+    ldr_settings settings;
+    ldr_files files;
+    ldr_registry registry;
+    ldr_checkpoint checkpoint;
+    ldr_adapter adapter;
+    ldr_binding binding;
+    ldr_blueprint blueprint;
+    ldr_tensors tensors;
+    ldr_info *info;
+    double open_seconds;
+};
+
+struct ldr_plan {
+    atomic_int references;
+    ldr_model *model;
+    ldr_arena arena;
+    ldr_placement placement;
+    ldr_tensors tensors;
+    ldr_info *info;
+    double plan_seconds;
+};
+
+/* The files that a model was opened from. NULL when memory runs out. */
+const ldr_file_identity *ldr_model_sources(const ldr_model *model, ldr_arena *arena);
+ldr_status ldr_model_fingerprint(const ldr_model *model, ldr_fingerprint *fingerprint,
+                                 ldr_error *error);
+
+/* The devices that the settings choose, with their budgets: GPUs in order, then perhaps the host.
+ * It measures only those that it gives. */
+ldr_status ldr_choose_rooms(const ldr_settings *settings, ldr_arena *arena, ldr_room **rooms,
+                            size_t *count, ldr_error *error);
+
+#endif

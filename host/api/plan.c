@@ -1,0 +1,58 @@
+#include "host/api/report.h"
+
+#include <stdlib.h>
+
+static ldr_status make_plan(ldr_plan *plan, ldr_report *report, ldr_error *error) {
+    const ldr_model *model = plan->model;
+    const ldr_manifest *manifest = &model->blueprint.manifest;
+    ldr_placement *placement = &plan->placement;
+    LDR_TRY(ldr_choose_rooms(&model->settings, &plan->arena, &placement->rooms,
+                             &placement->room_count, error));
+    placement->spots = LDR_NEW(&plan->arena, ldr_spot, manifest->count);
+    if (!placement->spots)
+        return ldr_out_of_memory(error);
+    LDR_TRY(ldr_place(&model->blueprint, &model->settings, placement, error));
+    LDR_TRY(ldr_tensors_init(&plan->tensors, manifest, error));
+    for (size_t i = 0; i < manifest->count; i++)
+        plan->tensors.items[i].device = placement->rooms[placement->spots[i].room].device;
+    return ldr_report_placement(&model->blueprint, placement, model->settings.peft, report->root,
+                                error);
+}
+
+ldr_status ldr_plan_new(const ldr_model *model, ldr_plan **plan, ldr_error *error) {
+    *plan = NULL;
+    ldr_plan *made = calloc(1, sizeof *made);
+    if (!made)
+        return ldr_out_of_memory(error);
+    atomic_init(&made->references, 1);
+    made->model = (ldr_model *)model;
+    atomic_fetch_add(&made->model->references, 1);
+    ldr_report report;
+    ldr_report_start(&report, model->info, model->settings.warnings);
+    ldr_status status =
+        ldr_report_finish(&report, make_plan(made, &report, error), &made->info, error);
+    made->plan_seconds = ldr_seconds_now() - report.started;
+    if (status == LDR_OK)
+        *plan = made;
+    else
+        ldr_plan_free(made);
+    return status;
+}
+
+const ldr_info *ldr_plan_info(const ldr_plan *plan) {
+    return plan->info;
+}
+
+const ldr_tensors *ldr_plan_tensors(const ldr_plan *plan) {
+    return &plan->tensors;
+}
+
+void ldr_plan_free(ldr_plan *plan) {
+    if (!plan || atomic_fetch_sub(&plan->references, 1) > 1)
+        return;
+    ldr_info_free(plan->info);
+    ldr_tensors_release(&plan->tensors);
+    ldr_arena_free(&plan->arena);
+    ldr_model_free(plan->model);
+    free(plan);
+}

@@ -1,0 +1,123 @@
+#include "host/api/report.h"
+
+#include "host/config/hjson.h"
+#include "host/plan/description.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <uv.h>
+#include <xxhash.h>
+
+double ldr_seconds_now(void) {
+    return (double)uv_hrtime() * 1e-9;
+}
+
+static void log_warning(void *context, const char *message) {
+    ldr_report *report = context;
+    report->out_of_memory |= json_array_append_new(json_object_get(report->root, "warnings"),
+                                                   ldr_json_text(message)) != 0;
+    if (report->caller.emit)
+        report->caller.emit(report->caller.context, message);
+}
+
+void ldr_report_start(ldr_report *report, const ldr_info *base, ldr_warnings caller) {
+    *report = (ldr_report){json_object(), false, {log_warning, report}, caller, ldr_seconds_now()};
+    json_t *warnings = json_array();
+    if (base)
+        report->out_of_memory =
+            json_object_update(report->root, base->root) != 0 ||
+            json_array_extend(warnings, json_object_get(base->root, "warnings")) != 0;
+    ldr_report_set(report, "warnings", warnings);
+}
+
+void ldr_report_set(ldr_report *report, const char *key, json_t *value) {
+    report->out_of_memory |= json_object_set_new(report->root, key, value) != 0;
+}
+
+/* Changes with the files, the plugin, and each setting that decides the tensors' contents. */
+static json_t *identity_of(const ldr_model *model) {
+    const ldr_manifest *manifest = &model->blueprint.manifest;
+    int64_t choices[] = {manifest->layout, manifest->tp,          manifest->pp,
+                         manifest->rank,   model->settings.dtype, model->settings.lora != NULL};
+    uint64_t hash = XXH3_64bits(choices, sizeof choices);
+    for (size_t i = 0; i < model->files.sources.count; i++)
+        hash = XXH3_64bits_withSeed(&model->files.sources.items[i]->identity,
+                                    sizeof(ldr_file_identity), hash);
+    if (model->binding.plugin)
+        hash =
+            XXH3_64bits_withSeed(&model->binding.plugin->identity, sizeof(ldr_file_identity), hash);
+    return json_sprintf("%016" PRIx64, hash);
+}
+
+static json_t *config_text(const json_t *config) {
+    if (!config)
+        return json_null();
+    char *text = ldr_json_write(config, 0);
+    json_t *string = text ? json_string(text) : NULL;
+    free(text);
+    return string;
+}
+
+static void add_tensor_counts(ldr_report *report, const ldr_manifest *manifest) {
+    json_int_t counts[LDR_DTYPE_COUNT] = {0}, total = 0;
+    for (size_t i = 0; i < manifest->count; i++)
+        counts[manifest->outputs[i].dtype] += manifest->outputs[i].alias_of == LDR_NO_ALIAS;
+    json_t *dtypes = json_object();
+    for (ldr_dtype dtype = 0; dtype < LDR_DTYPE_COUNT; dtype++) {
+        total += counts[dtype];
+        if (counts[dtype] > 0)
+            report->out_of_memory |= json_object_set_new(dtypes, ldr_dtype_of(dtype)->name,
+                                                         json_integer(counts[dtype])) != 0;
+    }
+    ldr_report_set(report, "tensors", json_integer(total));
+    ldr_report_set(report, "dtypes", dtypes);
+}
+
+void ldr_report_add_model(ldr_report *report, const ldr_model *model) {
+    const ldr_manifest *manifest = &model->blueprint.manifest;
+    const ldr_binding *binding = &model->binding;
+    ldr_report_set(report, "path", ldr_json_text(model->checkpoint.path));
+    ldr_report_set(report, "folder", ldr_json_text(model->checkpoint.folder));
+    ldr_report_set(report, "format", ldr_json_text(model->checkpoint.format));
+    ldr_report_set(report, "plugin", ldr_json_text(manifest->plugin));
+    ldr_report_set(report, "variant",
+                   ldr_json_text(binding->plugin ? binding->schema.variant->name : NULL));
+    ldr_report_set(report, "layout", json_string(ldr_layout_name(manifest->layout)));
+    ldr_report_set(report, "tp", json_integer(manifest->tp));
+    ldr_report_set(report, "pp", json_integer(manifest->pp));
+    ldr_report_set(report, "rank", manifest->rank < 0 ? json_null() : json_integer(manifest->rank));
+    add_tensor_counts(report, manifest);
+    ldr_report_set(report, "bytes", json_integer((json_int_t)model->blueprint.bytes));
+    ldr_report_set(report, "model",
+                   binding->plugin ? ldr_description(&binding->schema, binding->tied)
+                                   : json_null());
+    ldr_report_set(report, "config", config_text(manifest->config));
+    ldr_report_set(report, "identity", identity_of(model));
+}
+
+static json_t *stage_json(double seconds) {
+    return json_pack("{s:f,s:i}", "seconds", seconds, "bytes", 0);
+}
+
+void ldr_report_add_run(ldr_report *report, const ldr_filler *filler, ldr_stage_times times) {
+    json_t *profile = json_pack("{s:o,s:o,s:o}", "open", stage_json(times.open), "plan",
+                                stage_json(times.plan), "allocate", stage_json(times.allocate));
+    report->out_of_memory |=
+        json_object_update_new(profile, ldr_runner_profile(filler->runner)) != 0;
+    ldr_report_set(report, "bytes_read",
+                   json_integer((json_int_t)ldr_runner_bytes_read(filler->runner)));
+    ldr_report_set(report, "seconds",
+                   json_real(times.open + times.plan + ldr_seconds_now() - report->started));
+    ldr_report_set(report, "overflowed", json_integer((json_int_t)filler->overflow_count));
+    ldr_report_set(report, "profile", profile);
+}
+
+ldr_status ldr_report_finish(ldr_report *report, ldr_status status, ldr_info **info,
+                             ldr_error *error) {
+    if (info)
+        *info = NULL;
+    if (status == LDR_OK && info && !report->out_of_memory)
+        return ldr_info_new(report->root, info, error);
+    json_decref(report->root);
+    return status == LDR_OK && info ? ldr_out_of_memory(error) : status;
+}

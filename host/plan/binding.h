@@ -1,0 +1,81 @@
+/* A checkpoint matched to a plugin: for every slab, the stored tensors that hold it. Binding
+ * succeeds only if every slab is found at its size and every stored tensor is accounted for. */
+#ifndef LDR_PLAN_BINDING_H
+#define LDR_PLAN_BINDING_H
+
+#include "host/formats/adapter.h"
+#include "host/plan/names.h"
+#include "host/plan/packing.h"
+
+/* A rectangle of a slab in one stored tensor. */
+typedef struct ldr_holding {
+    const ldr_stored *stored;
+    ldr_seat seat;
+    bool transposed;
+    int64_t paired_rows; /* the group's rows under LDR_ALIAS_PAIRED_ROWS; else 0 */
+} ldr_holding;
+
+/* What an adapter does to one tensor of the hf layout. */
+typedef struct ldr_edit {
+    const ldr_change *change;
+    const ldr_pack *pack;
+    bool outputs_are_columns; /* as in an embedding; in a linear layer they are the rows */
+} ldr_edit;
+
+/* Where one slab's values come from. It has no holdings if it is zeros, or has no weights. */
+typedef struct ldr_origin {
+    ldr_holding *holdings;
+    size_t count;
+    ldr_dtype dtype;
+    const ldr_edit *edit; /* NULL if no adapter touches it */
+} ldr_origin;
+
+typedef struct ldr_binding {
+    ldr_arena arena;
+    const ldr_checkpoint *checkpoint;
+    const ldr_adapter *adapter;     /* may be NULL */
+    const ldr_known_plugin *plugin; /* NULL for the raw layout, and then the rest is empty */
+    ldr_names stored_names, changed_names;
+    json_t *probes;
+    ldr_schema schema;
+    ldr_packing hf;
+    ldr_origin *origins; /* one per slab */
+    ldr_edit *edits;
+    size_t edit_count;
+    bool tied; /* one matrix serves as both embedding and head */
+} ldr_binding;
+
+/* Binds with `named`, or else with the first plugin of the registry that claims the model. All
+ * the arguments must outlive the binding, which may not move. Free it after a failure too. */
+ldr_status ldr_bind(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter,
+                    const ldr_registry *registry, const ldr_known_plugin *named,
+                    const ldr_settings *settings, const ldr_warnings *warnings,
+                    ldr_binding *binding, ldr_error *error);
+void ldr_binding_free(ldr_binding *binding);
+
+static inline ldr_origin *ldr_origin_of(const ldr_binding *binding, const ldr_slab *slab) {
+    return &binding->origins[slab - binding->schema.slabs.items];
+}
+
+/* ---- The steps of ldr_bind ---- */
+
+/* Indexes the stored names and finds the variant; NULL if the model is to load raw. */
+ldr_status ldr_claim(ldr_binding *binding, const ldr_registry *registry,
+                     const ldr_known_plugin *named, const ldr_settings *settings,
+                     const ldr_warnings *warnings, const ldr_variant **variant, ldr_error *error);
+/* The configuration and the stored names, as expressions see them. */
+ldr_scope ldr_binding_scope(ldr_binding *binding);
+/* The entry of `names` for a slab's source, under its own name or an alias; NULL if it is absent.
+ * *alias is the row that matched, or NULL. */
+const void *ldr_find_source(const ldr_schema *schema, const ldr_names *names, const ldr_slab *slab,
+                            int shard, const ldr_alias **alias);
+/* Finds the stored tensors of every slab, and accounts for the others. */
+ldr_status ldr_bind_stored(ldr_binding *binding, bool allow_unused, const ldr_warnings *warnings,
+                           ldr_error *error);
+/* Checks that `stored` is the pack as one position holds it, and adds it to its members. */
+ldr_status ldr_hold(ldr_binding *binding, const ldr_pack *pack, const ldr_stored *stored,
+                    ldr_position position, bool paired, ldr_error *error);
+/* Matches every change of the adapter to a tensor, and takes in its replacements. */
+ldr_status ldr_bind_adapter(ldr_binding *binding, ldr_error *error);
+
+#endif
