@@ -29,11 +29,22 @@ static void describe_reserves(const json_t *devices, cli_table *details) {
     }
 }
 
+/* Whether there are GPUs, and part of the model is not on them. */
+static bool spills(const json_t *devices) {
+    for (size_t i = 0; i < json_array_size(devices); i++) {
+        const json_t *device = json_array_get(devices, i);
+        if (json_is_string(json_object_get(device, "id")) && cli_int_at(device, "tensors") > 0)
+            return json_array_size(devices) > 1;
+    }
+    return false;
+}
+
 static int print_plan(const cli_run *run, json_t *report) {
     static const char *const titles[] = {"Device", "Fill", "", "Weights", "Budget", "Holds"};
     const json_t *devices = json_object_get(report, "devices");
     cli_table details = {.alignment = "ll"}, bars = {.alignment = "llrrrl"};
-    printf("%s fits: %s\n", cli_format("%s", run->operands[0]).text,
+    printf("%s fits%s: %s\n", cli_format("%s", run->operands[0]).text,
+           spills(devices) ? " only with host memory" : "",
            cli_size((uint64_t)cli_int_at(report, "bytes")).text);
     cli_describe_model(report, &details);
     describe_reserves(devices, &details);

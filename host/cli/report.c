@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 #include <inttypes.h>
-#include <string.h>
 
 json_t *cli_tree(const ldr_info *info) {
     return json_loads(ldr_info_json(info), JSON_ALLOW_NUL, NULL);
@@ -34,10 +33,7 @@ const char *cli_text_at(const json_t *object, const char *key) {
 
 static cli_text architecture(const json_t *report) {
     const json_t *model = json_object_get(report, "model");
-    const char *plugin = cli_text_at(report, "plugin"), *variant = cli_text_at(report, "variant");
-    cli_text text = cli_format("%s", plugin);
-    if (*variant && strcmp(variant, plugin) != 0)
-        cli_append(&text, " (%s)", variant);
+    cli_text text = cli_format("%s", cli_text_at(report, "plugin"));
     cli_append(&text, ": %s, hidden %" PRId64 ", %s",
                cli_plural(cli_int_at(model, "layers"), "layer").text, cli_int_at(model, "hidden"),
                cli_plural(cli_int_at(model, "heads"), "head").text);
