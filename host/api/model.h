@@ -43,4 +43,8 @@ ldr_status ldr_model_fingerprint(const ldr_model *model, ldr_fingerprint *finger
 ldr_status ldr_choose_rooms(const ldr_settings *settings, ldr_arena *arena, ldr_room **rooms,
                             size_t *count, ldr_error *error);
 
+/* The same devices, without measuring any. */
+ldr_status ldr_choose_devices(const ldr_settings *settings, ldr_arena *arena, ldr_room **rooms,
+                              size_t *count, ldr_error *error);
+
 #endif

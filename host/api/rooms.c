@@ -93,8 +93,8 @@ static ldr_status keep_own_gpu(const ldr_settings *settings, ldr_room *rooms, si
     return LDR_OK;
 }
 
-ldr_status ldr_choose_rooms(const ldr_settings *settings, ldr_arena *arena, ldr_room **rooms,
-                            size_t *count, ldr_error *error) {
+ldr_status ldr_choose_devices(const ldr_settings *settings, ldr_arena *arena, ldr_room **rooms,
+                              size_t *count, ldr_error *error) {
     size_t ranks = (size_t)settings->tp * (size_t)settings->pp;
     *count = 0;
     *rooms = LDR_NEW(arena, ldr_room,
@@ -109,5 +109,11 @@ ldr_status ldr_choose_rooms(const ldr_settings *settings, ldr_arena *arena, ldr_
         *count = LDR_MIN(*count, ranks);
     if (*count == 0 || (ranks == 1 && stated_budget(settings, LDR_HOST)))
         (*rooms)[(*count)++].device = LDR_HOST;
+    return LDR_OK;
+}
+
+ldr_status ldr_choose_rooms(const ldr_settings *settings, ldr_arena *arena, ldr_room **rooms,
+                            size_t *count, ldr_error *error) {
+    LDR_TRY(ldr_choose_devices(settings, arena, rooms, count, error));
     return set_budgets(settings, *rooms, *count, error);
 }

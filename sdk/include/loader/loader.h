@@ -191,7 +191,8 @@ LDR_API ldr_status ldr_verify(const char *path, const ldr_options *options,
 /* Has the `loader serve` at the socket that the `server` option names load the model, unless it
  * holds it already, and maps the result without a copy: host memory copy-on-write, GPU memory
  * read-only. The server keeps the model until the weights are freed or this process ends, and the
- * weights stay valid whatever happens to the server. Their report is the load's, with "server". */
+ * weights stay valid whatever happens to the server. Their report is the load's, with this call's
+ * "seconds" and "bytes_read", and with "server". */
 LDR_API ldr_status ldr_attach(const char *path, const ldr_options *options,
                               ldr_progress_fn progress, void *context, ldr_weights **weights,
                               ldr_error *error);
@@ -206,6 +207,11 @@ LDR_API ldr_status ldr_weights_share(const ldr_weights *weights, int connection,
 LDR_API ldr_status ldr_weights_export(const ldr_weights *weights, const ldr_options *options,
                                       const char *out, ldr_progress_fn progress, void *context,
                                       ldr_info **report, ldr_error *error);
+
+/* For servers: lists under "devices" those that the options name or default to, each with its "id",
+ * its "uuid" if it is a GPU, and the "budget" that it has now once its "reserve" is taken off. The
+ * host is listed too, unless `max_memory` leaves it out. */
+LDR_API ldr_status ldr_devices(const ldr_options *options, ldr_info **report, ldr_error *error);
 
 /* ---- Plugins ---- */
 

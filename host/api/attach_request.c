@@ -1,0 +1,126 @@
+#include "host/api/attach_request.h"
+
+#include "host/api/model.h"
+#include "host/base/text.h"
+#include "host/formats/hub.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <unistd.h>
+
+/* These do not bear on the load. Any other is sent, so that a server refuses what it cannot do. */
+static const char *const local_keys[] = {"server", "max_shard_size", "force",
+                                         "depth",  "zero3",          "input_shape"};
+
+static ldr_status set_member(json_t *body, const char *key, json_t *value, ldr_error *error) {
+    return json_object_set_new(body, key, value) == 0 ? LDR_OK : ldr_out_of_memory(error);
+}
+
+static bool is_utf8(const char *text) {
+    for (size_t left = strlen(text), length; left > 0; text += length, left -= length)
+        if (!(length = ldr_utf8_length(text, left)))
+            return false;
+    return true;
+}
+
+static ldr_status set_path(ldr_attach_request *request, const char *key, const char *path,
+                           ldr_arena *arena, ldr_error *error) {
+    if (path[0] != '/') {
+        char folder[PATH_MAX];
+        if (!getcwd(folder, sizeof folder))
+            return ldr_fail(error, LDR_ERROR_IO, "%s: cannot find the current folder: %s", path,
+                            ldr_errno_text(errno));
+        request->prefix = ldr_arena_format(arena, "%s/", ldr_equal(folder, "/") ? "/." : folder);
+        path = request->prefix ? ldr_arena_format(arena, "%s%s", request->prefix, path) : NULL;
+        if (!path)
+            return ldr_out_of_memory(error);
+    }
+    if (!is_utf8(path))
+        return ldr_fail(error, LDR_ERROR_USAGE, "%s: a server takes only paths in UTF-8", path);
+    return set_member(request->body, key, json_string(path), error);
+}
+
+static ldr_status locate(const char *path, ldr_arena *arena, const char **found, ldr_error *error) {
+    ldr_files files = {0};
+    ldr_checkpoint checkpoint = {.files = &files};
+    ldr_status status = ldr_locate(&checkpoint, path, error);
+    if (status == LDR_OK && !(*found = ldr_arena_string(arena, checkpoint.path)))
+        status = ldr_out_of_memory(error);
+    ldr_checkpoint_close(&checkpoint);
+    ldr_files_close(&files);
+    return status;
+}
+
+/* A single rank keeps only its own GPU of those that the options name. */
+static ldr_status narrow_to(int device, const ldr_settings *settings, json_t *body,
+                            ldr_error *error) {
+    if (settings->gpu_count > 0)
+        LDR_TRY(set_member(body, "device", json_sprintf("cuda:%d", device), error));
+    for (size_t i = 0; i < settings->max_memory_count; i++)
+        if (settings->max_memory[i].device == device)
+            return set_member(body, "max_memory",
+                              json_sprintf("%d=%" PRIu64, device, settings->max_memory[i].bytes),
+                              error);
+    return LDR_OK;
+}
+
+/* "gpus" has the UUIDs of those that this load may use, by this process's ordinals. */
+static ldr_status set_gpus(json_t *body, const ldr_settings *settings, ldr_arena *arena,
+                           ldr_error *error) {
+    ldr_settings choice = *settings;
+    bool one_rank = settings->rank >= 0 && settings->tp * settings->pp > 1;
+    if (!one_rank)
+        choice.tp = choice.pp = 1; /* the server picks its ranks' GPUs among all */
+    ldr_room *rooms;
+    size_t count;
+    LDR_TRY(ldr_choose_devices(&choice, arena, &rooms, &count, error));
+    LDR_TRY(set_member(body, "gpus", json_array(), error));
+    json_t *gpus = json_object_get(body, "gpus");
+    for (size_t i = 0; i < count && rooms[i].device != LDR_HOST; i++) {
+        ldr_gpu_uuid uuid;
+        LDR_TRY(ldr_gpu_uuid_of(rooms[i].device, &uuid, error));
+        size_t ordinal = (size_t)rooms[i].device;
+        while (json_array_size(gpus) <= ordinal)
+            if (json_array_append_new(gpus, json_null()) != 0)
+                return ldr_out_of_memory(error);
+        if (json_array_set_new(gpus, ordinal, json_string(uuid.text)) != 0)
+            return ldr_out_of_memory(error);
+    }
+    return one_rank && rooms[0].device != LDR_HOST
+               ? narrow_to(rooms[0].device, settings, body, error)
+               : LDR_OK;
+}
+
+static ldr_status set_rank(json_t *body, const ldr_settings *settings, ldr_error *error) {
+    if (settings->rank < 0)
+        return LDR_OK;
+    LDR_TRY(set_member(body, "rank", json_integer(settings->rank), error));
+    return settings->dp > 1 ? set_member(body, "dp", json_integer(settings->dp), error) : LDR_OK;
+}
+
+ldr_status ldr_attach_request_make(const char *path, const ldr_options *options,
+                                   const ldr_settings *settings, ldr_arena *arena,
+                                   ldr_attach_request *request, ldr_error *error) {
+    *request = (ldr_attach_request){.body = ldr_options_stated(options)};
+    if (!request->body)
+        return ldr_out_of_memory(error);
+    for (size_t i = 0; i < LDR_COUNT(local_keys); i++)
+        json_object_del(request->body, local_keys[i]);
+    LDR_TRY(locate(path, arena, &request->path, error));
+    LDR_TRY(set_path(request, "path", request->path, arena, error));
+    if (settings->lora)
+        LDR_TRY(set_path(request, "lora", settings->lora, arena, error));
+    LDR_TRY(set_rank(request->body, settings, error));
+    return set_gpus(request->body, settings, arena, error);
+}
+
+void ldr_attach_request_restore_paths(const ldr_attach_request *request, char *message) {
+    size_t length = request->prefix ? strlen(request->prefix) : 0;
+    for (char *at = message; length && (at = strstr(at, request->prefix));) {
+        bool starts_path = at == message || strchr(" \n\"'(", at[-1]);
+        if (starts_path)
+            memmove(at, at + length, strlen(at + length) + 1);
+        at += !starts_path;
+    }
+}

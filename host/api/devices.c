@@ -1,0 +1,43 @@
+/* ldr_devices: budgets without a model. */
+#include "host/api/report.h"
+
+static ldr_status add_device(const ldr_room *room, json_t *devices, ldr_error *error) {
+    bool host = room->device == LDR_HOST;
+    ldr_gpu_uuid uuid;
+    if (!host)
+        LDR_TRY(ldr_gpu_uuid_of(room->device, &uuid, error));
+    /* A reserve that takes a whole budget is not all there. */
+    json_t *device =
+        json_pack("{so ss* sI sI}", "id", host ? json_string("cpu") : json_integer(room->device),
+                  "uuid", host ? NULL : uuid.text, "budget", (json_int_t)room->budget, "reserve",
+                  (json_int_t)(room->budget ? room->reserve : 0));
+    return json_array_append_new(devices, device) == 0 ? LDR_OK : ldr_out_of_memory(error);
+}
+
+static ldr_status add_devices(ldr_settings settings, ldr_arena *arena, json_t *devices,
+                              ldr_error *error) {
+    ldr_room *rooms;
+    size_t count;
+    settings.tp = settings.pp = 1;
+    LDR_TRY(ldr_choose_rooms(&settings, arena, &rooms, &count, error));
+    for (size_t i = 0; i < count; i++)
+        LDR_TRY(add_device(&rooms[i], devices, error));
+    if (settings.max_memory_count > 0 || rooms[count - 1].device == LDR_HOST)
+        return LDR_OK;
+    settings.device = LDR_DEVICE_CPU;
+    settings.reserve = -1;
+    return add_devices(settings, arena, devices, error);
+}
+
+ldr_status ldr_devices(const ldr_options *options, ldr_info **report, ldr_error *error) {
+    ldr_arena arena = {0};
+    ldr_settings settings;
+    ldr_report result;
+    ldr_report_start(&result, NULL, ldr_options_warnings(options));
+    ldr_report_set(&result, "devices", json_array());
+    ldr_status status = ldr_settings_resolve(options, &result.warnings, &arena, &settings, error);
+    if (status == LDR_OK)
+        status = add_devices(settings, &arena, json_object_get(result.root, "devices"), error);
+    ldr_arena_free(&arena);
+    return ldr_report_finish(&result, status, report, error);
+}
