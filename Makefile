@@ -12,7 +12,7 @@ export LOADER_BUILD := $(abspath $(BUILD))
 export JOBS
 
 .PHONY: all demo test test-peers lint sanitize fuzz bench bench-peers gpu-bundle install clean \
-        help everything peers-environment
+        soak sanitize-threads help everything peers-environment
 .NOTPARALLEL:
 
 all: ## build the library, the plugins and build/bin/loader
@@ -31,6 +31,14 @@ sanitize: ## run the C tests under ASan and UBSan
 	@scripts/install-packages test
 	@scripts/build $(BUILD)-sanitize all $(CMAKE_FLAGS) -DLOADER_SANITIZE=address,undefined
 	cd $(BUILD)-sanitize && LOADER_BUILD=$$PWD $(CTEST)
+
+sanitize-threads: ## run the server's tests under ThreadSanitizer
+	@scripts/install-packages test
+	@scripts/build $(BUILD)-threads all $(CMAKE_FLAGS) -DLOADER_SANITIZE=thread
+	cd $(BUILD)-threads && TSAN_OPTIONS=halt_on_error=1 $(CTEST) -R server
+
+soak: everything ## load, attach and unload 1,000 times from each of 16 clients
+	LOADER_SOAK_ROUNDS=1000 $(BUILD)/bin/test_server_soak
 
 lint: everything peers-environment ## run the formatters' checks and the linters
 	@scripts/install-packages lint
@@ -53,7 +61,7 @@ install: everything ## install under PREFIX
 	cmake --install $(BUILD) --prefix "$(PREFIX)"
 
 clean: ## remove what was compiled
-	@for folder in $(BUILD) $(BUILD)-sanitize; do \
+	@for folder in $(BUILD) $(BUILD)-sanitize $(BUILD)-threads; do \
 	    [ ! -f "$$folder/CMakeCache.txt" ] || cmake --build "$$folder" --target clean; done
 
 help: ## list the targets

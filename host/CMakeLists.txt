@@ -28,4 +28,5 @@ target_include_directories(loader PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
 set_target_properties(loader PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION 1)
 add_dependencies(loader plugins)
 
+add_subdirectory(server)
 add_subdirectory(cli)

@@ -17,6 +17,9 @@ const cli_command cli_commands[] = {
     {"config", "", 0, 0, 0, cli_config, "show the settings in force and their sources",
      "--config ds_config.json --pp 2"},
     {"plugins", "", 0, 0, CLI_PLUGINS, cli_plugins, "list the plugins", "--plugin-dir my-plugins"},
+    {"serve", "", 0, 0, CLI_SERVE | CLI_PLUGINS | CLI_READING, cli_serve,
+     "keep models resident for other processes",
+     "--socket /tmp/loader.sock --root /models --max-memory 0=70GiB"},
     {0},
 };
 
@@ -57,6 +60,16 @@ const cli_flag cli_flags[] = {
     {"depth", "N", CLI_SUMMARY, "levels of modules (3); -1 is all", false},
     {"zero3", "W", CLI_SUMMARY, "count per device under ZeRO-3 on W ranks", false},
     {"input-shape", "B,T", CLI_SUMMARY, "show sizes in and out for B sequences of T tokens", false},
+
+    {"socket", "PATH", CLI_SERVE, "the Unix socket to listen on", true},
+    {"socket-mode", "MODE", CLI_SERVE, "who may connect (0600)", true},
+    {"metrics-listen", "[HOST:]PORT", CLI_SERVE, "serve /metrics and /healthz on TCP", true},
+    {"max-loads", "N", CLI_SERVE, "loads that run at once (4)", true},
+    {"max-models", "N", CLI_SERVE, "names of models (256)", true},
+    {"max-clients", "N", CLI_SERVE, "attached clients (1024)", true},
+    {"max-connections", "N", CLI_SERVE, "other connections (256)", true},
+    {"max-request-bytes", "N", CLI_SERVE, "the largest body of a request (1048576)", true},
+    {"idle-timeout", "SECONDS", CLI_SERVE, "close a connection that stalls (30)", true},
 
     {"config", "X", CLI_GENERAL, "settings from a file, {text} or base64; repeatable", false},
     {"json", NULL, CLI_GENERAL, "print one JSON object, and nothing else, on stdout", true},

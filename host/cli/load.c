@@ -61,7 +61,13 @@ int cli_print_load(const cli_run *run, json_t *report) {
                  cli_device_name(device).text, cli_device_contents(report, device).text);
         label = "";
     }
-    return print_outcome(run, "Loaded", report, &details);
+    const json_t *server = json_object_get(report, "server");
+    if (server) {
+        cli_cell(&details, "Server");
+        cli_cell(&details, "%s, %s", cli_text_at(server, "name"),
+                 json_is_true(json_object_get(server, "shared")) ? "shared" : "newly loaded");
+    }
+    return print_outcome(run, server ? "Attached" : "Loaded", report, &details);
 }
 
 int cli_print_export(const cli_run *run, json_t *report) {
@@ -84,6 +90,8 @@ int cli_print_export(const cli_run *run, json_t *report) {
 }
 
 int cli_load(const cli_run *run) {
+    if (ldr_info_text(run->settings, "server", NULL))
+        return cli_load_through_server(run);
     ldr_error error;
     ldr_model *model = NULL;
     ldr_plan *plan = NULL;
@@ -106,6 +114,8 @@ int cli_export(const cli_run *run) {
     const char *out = cli_value(run, "out");
     if (!out)
         return cli_usage_error("--out is missing; usage: loader export MODEL --out DIR");
+    if (ldr_info_text(run->settings, "server", NULL))
+        return cli_export_through_server(run, out);
     ldr_error error;
     ldr_model *model = NULL;
     ldr_info *report = NULL;

@@ -1,0 +1,169 @@
+#include "host/server/recipe.h"
+
+#include "host/base/text.h"
+#include "host/server/devices.h"
+
+static const char *const placement_keys[] = {"device",  "max_memory", "reserve",
+                                             "context", "batch",      "peft"};
+static const char *const other_load_keys[] = {
+    "plugin", "layout", "dtype", "lora", "allow_unused", "allow_overflow", "tp",
+    "pp",     "dp",     "rank",  "io",   "threads",      "format",         "shareable"};
+
+static bool is_among(const char *key, const char *const *keys, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (ldr_equal(key, keys[i]))
+            return true;
+    return false;
+}
+
+void add_warning(void *warnings, const char *message) {
+    for (size_t i = 0; i < json_array_size(warnings); i++)
+        if (ldr_equal(json_string_value(json_array_get(warnings, i)), message))
+            return;
+    json_array_append_new(warnings, json_string(message));
+}
+
+/* The library may read a text as the name of a file, and so too a configuration's own `config`. */
+static ldr_status check_config(const json_t *config, ldr_error *error) {
+    if (!config || json_is_null(config) ||
+        (json_is_object(config) && !json_object_get(json_object_get(config, "loader"), "config")))
+        return LDR_OK;
+    return ldr_fail(error, LDR_ERROR_DENIED,
+                    "a client cannot name a configuration file; give config as one object, without "
+                    "loader.config");
+}
+
+/* Run on the options once they are expanded, so that no configuration can hide one. */
+static ldr_status check_options(json_t *options, ldr_error *error) {
+    const char *key;
+    json_t *value;
+    json_object_foreach(options, key, value) {
+        if (ldr_equal(key, "root") || ldr_equal(key, "plugin_dir") || ldr_equal(key, "serve"))
+            return ldr_fail(error, LDR_ERROR_DENIED,
+                            "a client cannot set %s; give it to `loader serve`", key);
+        if (!is_among(key, placement_keys, LDR_COUNT(placement_keys)) &&
+            !is_among(key, other_load_keys, LDR_COUNT(other_load_keys)))
+            return ldr_fail(error, LDR_ERROR_USAGE, "%s is not an option of a load", key);
+    }
+    const char *plugin = json_string_value(json_object_get(options, "plugin"));
+    if (plugin && (strchr(plugin, '/') || ldr_ends_with(plugin, ".so")))
+        return ldr_fail(error, LDR_ERROR_DENIED,
+                        "a client cannot name a plugin file (%s); put it in the server's "
+                        "--plugin-dir and give its name",
+                        plugin);
+    return LDR_OK;
+}
+
+static ldr_status expand_options(json_t *body, json_t *warnings, json_t **expanded,
+                                 ldr_error *error) {
+    LDR_TRY(check_config(json_object_get(body, "config"), error));
+    json_t *given = json_copy(body);
+    if (!given || json_object_size(given) != json_object_size(body)) {
+        json_decref(given);
+        return ldr_out_of_memory(error);
+    }
+    json_object_del(given, "path");
+    json_object_del(given, "pinned");
+    json_object_del(given, "gpus");
+    ldr_options *options = NULL;
+    ldr_status status = ldr_options_new(&options, error);
+    ldr_options_on_warning(options, add_warning, warnings);
+    if (status == LDR_OK)
+        status = set_options(options, given, error);
+    if (status == LDR_OK)
+        status = stated_options(options, expanded, error);
+    ldr_options_free(options);
+    json_decref(given);
+    return status;
+}
+
+static ldr_status add_defaults(const server_policy *policy, json_t *options, ldr_error *error) {
+    const char *key;
+    json_t *value;
+    json_object_foreach(policy->defaults, key, value) {
+        bool stated = json_object_get(options, key) ||
+                      (ldr_equal(key, "reserve") && json_object_get(options, "context"));
+        if (!stated && json_object_set(options, key, value) != 0)
+            return ldr_out_of_memory(error);
+    }
+    return LDR_OK;
+}
+
+static ldr_status state_recipe(const recipe *self, const server_policy *policy, const char *budgets,
+                               ldr_options *options, ldr_error *error) {
+    LDR_TRY(set_options(options, policy->confinement, error));
+    LDR_TRY(ldr_options_set(options, "shareable", "true", error));
+    json_t *stated = json_copy(self->options);
+    ldr_status status = LDR_OK;
+    if (json_object_size(stated) != json_object_size(self->options))
+        status = ldr_out_of_memory(error);
+    if (status == LDR_OK && budgets) {
+        json_object_del(stated, "device");
+        status = ldr_options_set(options, "max_memory", budgets, error);
+    }
+    if (status == LDR_OK)
+        status = set_options(options, stated, error);
+    json_decref(stated);
+    return status;
+}
+
+ldr_status recipe_open(const recipe *self, const server_policy *policy, const char *budgets,
+                       json_t *warnings, ldr_model **model, ldr_error *error) {
+    ldr_options *options;
+    LDR_TRY(ldr_options_new(&options, error));
+    ldr_options_on_warning(options, add_warning, warnings);
+    ldr_status status = state_recipe(self, policy, budgets, options, error);
+    if (status == LDR_OK)
+        status = ldr_open(json_string_value(self->path), options, model, error);
+    ldr_options_free(options);
+    return status;
+}
+
+static ldr_status identify(recipe *self, const server_policy *policy, json_t *warnings,
+                           ldr_error *error) {
+    ldr_model *model;
+    LDR_TRY(recipe_open(self, policy, NULL, warnings, &model, error));
+    self->identity = json_string(ldr_info_text(ldr_model_info(model), "identity", NULL));
+    self->folder = json_string(ldr_info_text(ldr_model_info(model), "folder", NULL));
+    ldr_model_free(model);
+    if (!self->folder)
+        return ldr_out_of_memory(error);
+    self->key = json_pack("[O]", self->identity);
+    for (size_t i = 0; i < LDR_COUNT(placement_keys); i++) {
+        json_t *value = json_object_get(self->options, placement_keys[i]);
+        if (json_array_append(self->key, value ? value : json_null()) != 0)
+            return ldr_out_of_memory(error);
+    }
+    return LDR_OK;
+}
+
+ldr_status recipe_read(const server_policy *policy, json_t *body, json_t *warnings, recipe *result,
+                       ldr_error *error) {
+    *result = (recipe){.path = json_incref(json_object_get(body, "path"))};
+    LDR_TRY(expand_options(body, warnings, &result->options, error));
+    LDR_TRY(check_options(result->options, error));
+    LDR_TRY(add_defaults(policy, result->options, error));
+    LDR_TRY(choose_devices(policy, json_object_get(body, "gpus"), result->options, result->devices,
+                           error));
+    result->allow_overflow = json_is_true(json_object_get(result->options, "allow_overflow"));
+    result->states_budgets = json_object_get(result->options, "max_memory");
+    return identify(result, policy, warnings, error);
+}
+
+recipe recipe_copy(const recipe *original) {
+    json_incref(original->path);
+    json_incref(original->folder);
+    json_incref(original->options);
+    json_incref(original->identity);
+    json_incref(original->key);
+    return *original;
+}
+
+void recipe_free(recipe *self) {
+    json_decref(self->path);
+    json_decref(self->folder);
+    json_decref(self->options);
+    json_decref(self->identity);
+    json_decref(self->key);
+    *self = (recipe){0};
+}

@@ -1,0 +1,34 @@
+/* A request's body, checked and put in the server's terms. These calls may block. */
+#ifndef LDR_SERVER_RECIPE_H
+#define LDR_SERVER_RECIPE_H
+
+#include "host/server/policy.h"
+
+/* Its JSON never changes, so copies share it. */
+typedef struct recipe {
+    json_t *path;
+    json_t *folder; /* with the tokenizer; two that link to the same weights share a load */
+    json_t *options;
+    json_t *identity; /* of the files, the plugin, and the options that shape the tensors */
+    json_t *key;      /* the identity and the placement options: equal keys share a load */
+    bool allow_overflow;
+    bool states_budgets;
+    bool devices[SERVER_SLOTS]; /* that it may be placed on */
+} recipe;
+
+/* Checks the body and opens its model. `warnings` is a list to add to. Free the recipe after a
+ * failure too. */
+ldr_status recipe_read(const server_policy *policy, json_t *body, json_t *warnings, recipe *result,
+                       ldr_error *error);
+recipe recipe_copy(const recipe *original);
+void recipe_free(recipe *self);
+
+/* Opens the model for a shareable load. `budgets`, unless NULL, take the place of its devices. The
+ * model adds to `warnings` for as long as it or its plan is used. */
+ldr_status recipe_open(const recipe *self, const server_policy *policy, const char *budgets,
+                       json_t *warnings, ldr_model **model, ldr_error *error);
+
+/* Adds a text to a list that lacks it. Has the form of an ldr_warning_fn. */
+void add_warning(void *warnings, const char *message);
+
+#endif

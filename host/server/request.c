@@ -1,0 +1,238 @@
+#include "host/server/request.h"
+
+#include "host/server/catalog.h"
+#include "host/server/reports.h"
+#include "host/server/resident.h"
+
+#include <stdlib.h>
+
+/* A model whose files change between opening and placing is opened anew. */
+enum { MAX_REOPENINGS = 3 };
+
+static void start_opening(request *self);
+
+static void free_request(request *self) {
+    json_decref(self->body);
+    json_decref(self->warnings);
+    recipe_free(&self->recipe);
+    free(self);
+}
+
+/* Gives the load that it waited for, or NULL. */
+static resident *leave_load(request *self) {
+    resident *model = self->resident;
+    if (model)
+        model->waiters--;
+    self->resident = NULL;
+    return model;
+}
+
+/* Tells the owner and frees the request. Gives the load that it waited for, or NULL. */
+static resident *finish(request *self, const ldr_error *error) {
+    server_state *server = self->server;
+    entry *named = self->entry;
+    if (error && error->status != LDR_ERROR_CANCELLED && !server->stopping)
+        server_log("cannot load %s: %s",
+                   named ? named->name : json_string_value(json_object_get(self->body, "path")),
+                   error->message);
+    TAILQ_REMOVE(&server->requests, self, link);
+    if (named)
+        named->pending--;
+    if (named && error && !self->owner && self->arrived_at > named->bound_at) {
+        json_decref(named->failure);
+        named->failure = report_error(error);
+    }
+    if (self->owner)
+        self->done(self->owner, self, error);
+    if (named)
+        catalog_tidy(server, named);
+    resident *model = leave_load(self);
+    self->abandoned = true;
+    if (!self->job.running)
+        free_request(self);
+    return model;
+}
+
+void request_abandon(request *self, const ldr_error *error) {
+    resident *model = finish(self, error);
+    if (model)
+        resident_release_if_unused(model);
+}
+
+void requests_abandon(server_state *server, entry *named, const ldr_error *error) {
+    for (request *self = TAILQ_FIRST(&server->requests), *next; self; self = next) {
+        next = TAILQ_NEXT(self, link);
+        if (!named || self->entry == named)
+            request_abandon(self, error);
+    }
+}
+
+/* Of two requests for one name, the later one stands, whichever is ready first. */
+static ldr_status take_name(request *self, ldr_error *error) {
+    entry *named = self->entry;
+    if (self->arrived_at < named->bound_at)
+        return named->resident == self->resident
+                   ? LDR_OK
+                   : ldr_fail(error, LDR_ERROR_CANCELLED, "a later request has replaced %s",
+                              named->name);
+    catalog_bind(named, self->resident);
+    named->bound_at = self->arrived_at;
+    named->pinned = self->pinned;
+    json_decref(named->warnings);
+    named->warnings = json_incref(self->warnings);
+    json_decref(named->failure);
+    named->failure = NULL;
+    return LDR_OK;
+}
+
+static void succeed(request *self) {
+    resident *model = self->resident;
+    json_t *warning;
+    size_t i;
+    json_array_foreach(model->placement.warnings, i, warning) {
+        add_warning(self->warnings, json_string_value(warning));
+    }
+    model->last_used = ++self->server->clock;
+    ldr_error error;
+    finish(self, !self->entry || take_name(self, &error) == LDR_OK ? NULL : &error);
+}
+
+static bool can_share(const request *self, const resident *model) {
+    if (model->cancelled || !json_equal(model->recipe.key, self->recipe.key))
+        return false;
+    if (model->state == RESIDENT_READY)
+        return self->recipe.allow_overflow || resident_is_exact(model);
+    return !self->needs_own_kind || model->recipe.allow_overflow == self->recipe.allow_overflow;
+}
+
+static resident *find_load(const request *self) {
+    resident *model, *under_way = NULL;
+    TAILQ_FOREACH(model, &self->server->residents, link) {
+        if (!can_share(self, model))
+            continue;
+        if (model->state == RESIDENT_READY)
+            return model;
+        under_way = model;
+    }
+    return under_way;
+}
+
+static void join_load(request *self) {
+    server_state *server = self->server;
+    resident *model = find_load(self);
+    self->started_load = !model;
+    if (!model)
+        model = resident_new(server, &self->recipe);
+    ldr_status status = model ? LDR_OK : ldr_out_of_memory(&self->error);
+    if (model) {
+        self->resident = model;
+        model->waiters++;
+        status = catalog_ensure_name(model, &self->error);
+    }
+    if (status != LDR_OK) {
+        request_abandon(self, &self->error);
+    } else if (model->state == RESIDENT_READY) {
+        succeed(self);
+        resident_release_if_unused(model);
+    } else {
+        residents_advance(server);
+    }
+}
+
+/* Overflow is known only at the end. Until then requests share a load whether they allow it or
+ * not, and those that it cannot serve get one of their own kind. */
+static void conclude(request *self, const resident *model) {
+    bool ready = model->state == RESIDENT_READY;
+    bool strict_load_failed = !ready && model->error.status == LDR_ERROR_MODEL &&
+                              self->recipe.allow_overflow && !model->recipe.allow_overflow;
+    if (model->placement.changed && self->reopenings++ < MAX_REOPENINGS) {
+        leave_load(self);
+        start_opening(self);
+    } else if (strict_load_failed || (ready && !can_share(self, model))) {
+        leave_load(self);
+        self->needs_own_kind = true;
+        start_opening(self);
+    } else if (ready) {
+        succeed(self);
+    } else {
+        finish(self, &model->error);
+    }
+}
+
+void requests_conclude(resident *model) {
+    for (request *self = TAILQ_FIRST(&model->server->requests), *next; self; self = next) {
+        next = TAILQ_NEXT(self, link);
+        if (self->resident == model)
+            conclude(self, model);
+    }
+}
+
+static void open_model(void *context) {
+    request *self = context;
+    recipe_free(&self->recipe);
+    json_array_clear(self->warnings);
+    self->error.status =
+        recipe_read(&self->server->policy, self->body, self->warnings, &self->recipe, &self->error);
+}
+
+static void on_opened(void *context) {
+    request *self = context;
+    if (self->abandoned)
+        free_request(self);
+    else if (self->error.status != LDR_OK)
+        finish(self, &self->error);
+    else
+        join_load(self);
+}
+
+static void start_opening(request *self) {
+    job_start(&self->job, &self->server->loop, open_model, on_opened, self);
+}
+
+static ldr_status check_request(const server_state *server, const json_t *body, ldr_error *error) {
+    const json_t *pinned = json_object_get(body, "pinned");
+    if (json_string_length(json_object_get(body, "path")) == 0)
+        return ldr_fail(error, LDR_ERROR_USAGE,
+                        "a request must be an object with the model's \"path\"");
+    if (pinned && !json_is_boolean(pinned))
+        return ldr_fail(error, LDR_ERROR_USAGE, "\"pinned\" must be true or false");
+    /* The others are limited by their connections. */
+    size_t unattended = 0;
+    const request *other;
+    TAILQ_FOREACH(other, &server->requests, link) {
+        unattended += !other->owner;
+    }
+    if (unattended > server->settings.max_models)
+        return ldr_fail(error, LDR_ERROR_MEMORY, "%zu requests are under way; try again later",
+                        unattended);
+    return LDR_OK;
+}
+
+ldr_status request_start(server_state *server, const char *name, json_t *body, request_done_fn done,
+                         void *owner, request **started, ldr_error *error) {
+    LDR_TRY(check_request(server, body, error));
+    request *self = calloc(1, sizeof *self);
+    if (!self)
+        return ldr_out_of_memory(error);
+    self->warnings = json_array();
+    ldr_status status = !self->warnings ? ldr_out_of_memory(error)
+                        : name          ? catalog_add(server, name, &self->entry, error)
+                                        : LDR_OK;
+    if (status != LDR_OK) {
+        free_request(self);
+        return status;
+    }
+    if (self->entry)
+        self->entry->pending++;
+    self->server = server;
+    self->body = json_incref(body);
+    self->pinned = json_is_true(json_object_get(body, "pinned"));
+    self->arrived_at = ++server->clock;
+    self->done = done;
+    self->owner = owner;
+    TAILQ_INSERT_TAIL(&server->requests, self, link);
+    start_opening(self);
+    if (started)
+        *started = self;
+    return LDR_OK;
+}
