@@ -124,15 +124,15 @@ def run_two_ranks(*arguments):
 def test_we_merge_what_save_for_auto_inference_wrote(load_raw, tmp_path, pp, tp):
     run_two_ranks(tmp_path / "set" / "model", 1, pp, tp)
     found = load_raw(tmp_path / "set" / "model")
-    shapes = {"vocab_parallel_embedding_0.w_0": (0, (12, 4))}
+    shapes = {"embedding_0.w_0": (0, (12, 4))}
     for stage in range(pp):
         for layer, weight, bias in (
-            ("layer_norm", (4,), (4,)),
-            ("column_parallel_linear", (4, 6), (6,)),
-            ("row_parallel_linear", (6, 4), (4,)),
+            (f"layer_norm_{stage}", (4,), (4,)),
+            (f"linear_{2 * stage}", (4, 6), (6,)),
+            (f"linear_{2 * stage + 1}", (6, 4), (4,)),
         ):
-            shapes[f"{layer}_{stage}.w_0"] = (stage, weight)
-            shapes[f"{layer}_{stage}.b_0"] = (stage, bias)
+            shapes[f"{layer}.w_0"] = (stage, weight)
+            shapes[f"{layer}.b_0"] = (stage, bias)
     expected = {
         name: np.arange(np.prod(shape), dtype="float32").reshape(shape) + 1000 * stage
         for name, (stage, shape) in shapes.items()
