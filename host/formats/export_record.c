@@ -106,7 +106,7 @@ static ldr_status read_position(const reader *self, ldr_record *record) {
 }
 
 static ldr_status read_checksum(const reader *self, ldr_stored *tensor) {
-    char key[sizeof LDR_KEY_CHECKSUM + LDR_MAX_NAME_BYTES];
+    char key[sizeof LDR_KEY_CHECKSUM + LDR_MAX_STORED_NAME_BYTES];
     snprintf(key, sizeof key, LDR_KEY_CHECKSUM "%s", tensor->name);
     LDR_TRY(read_digest(self, key, &tensor->checksum));
     tensor->has_checksum = true;

@@ -34,7 +34,7 @@ typedef struct walker {
     ldr_map slices;                       /* the names among them that are parts of those */
     LDR_LIST(const ldr_source *) decoded; /* a text's `note` is its position here, from 1 */
     size_t steps;
-    char name[LDR_MAX_NAME_BYTES + 1];
+    char name[LDR_MAX_STORED_NAME_BYTES + 1];
 } walker;
 
 typedef struct array {
@@ -190,7 +190,7 @@ static ldr_status extend_name(walker *self, const ldr_pickled *key, size_t posit
                      : snprintf(self->name + length, room, "%s%" PRId64, dot, number);
     if ((size_t)added >= room)
         return ldr_fail(self->error, LDR_ERROR_MODEL, "%s: a name passes the limit of %d bytes",
-                        self->source->path, LDR_MAX_NAME_BYTES);
+                        self->source->path, LDR_MAX_STORED_NAME_BYTES);
     return LDR_OK;
 }
 

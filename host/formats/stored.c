@@ -25,10 +25,10 @@ static ldr_status check_name(ldr_checkpoint *checkpoint, const ldr_stored *tenso
                              ldr_error *error) {
     size_t length = strlen(tensor->name);
     checkpoint->name_bytes += length;
-    if (length > LDR_MAX_NAME_BYTES || checkpoint->name_bytes > LDR_MAX_ALL_NAME_BYTES)
+    if (length > LDR_MAX_STORED_NAME_BYTES || checkpoint->name_bytes > LDR_MAX_ALL_NAME_BYTES)
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "%s: tensor names pass the limit of %d bytes each, or %s in all, at %.100s",
-                        tensor->file, LDR_MAX_NAME_BYTES,
+                        tensor->file, LDR_MAX_STORED_NAME_BYTES,
                         ldr_size_text(LDR_MAX_ALL_NAME_BYTES).text, tensor->name);
     for (size_t at = 0, step; at < length; at += step) {
         step = ldr_utf8_length(tensor->name + at, length - at);

@@ -13,7 +13,7 @@ typedef struct state_walk {
     const ldr_warnings *warnings;
     uint64_t steps, bytes_left;
     size_t skipped;
-    char name[LDR_MAX_NAME_BYTES + 1];
+    char name[LDR_MAX_STORED_NAME_BYTES + 1];
 } state_walk;
 
 static bool is_container(const ldr_pickled *value) {
@@ -125,7 +125,7 @@ static ldr_status append_key(state_walk *walk, const ldr_pickled *container, siz
     if ((size_t)added >= room || (!text && ldr_pickled_is(key, LDR_PICKLED_TEXT)))
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "%s: a tensor's name holds a NUL or passes the limit of %d bytes: %.100s",
-                        walk->file->source->path, LDR_MAX_NAME_BYTES, walk->name);
+                        walk->file->source->path, LDR_MAX_STORED_NAME_BYTES, walk->name);
     *length += (size_t)added;
     return LDR_OK;
 }

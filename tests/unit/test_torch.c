@@ -193,7 +193,7 @@ START_TEST(bounds_shared_references_and_nesting) {
     assert_fails(save_and_open(0), LDR_ERROR_MODEL, "nested too deeply");
 
     PUT(out, "}");
-    pickle_text(out, text_of("%0*d", LDR_MAX_NAME_BYTES + 1, 0));
+    pickle_text(out, text_of("%0*d", LDR_MAX_STORED_NAME_BYTES + 1, 0));
     pickle_matrix(&writer, 2, 0, NULL);
     PUT(out, "s");
     assert_fails(save_and_open(0), LDR_ERROR_MODEL, "limit of 4096 bytes");
