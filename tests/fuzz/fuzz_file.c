@@ -1,0 +1,39 @@
+/* One weights file: safetensors, a zip, a legacy torch.save file, or else a bare pickle. */
+#include "host/formats/identify.h"
+#include "host/formats/safetensors.h"
+#include "host/formats/torch.h"
+#include "tests/fuzz/harness.h"
+
+#include <stdlib.h>
+
+static void read_bare_pickle(const ldr_source *source) {
+    ldr_pickle pickle = {0};
+    ldr_pickled *value;
+    ldr_cursor cursor;
+    ldr_cursor_start(&cursor, source, 0, source->size);
+    if (ldr_pickle_read(&pickle, &cursor, &value, NULL) == LDR_OK)
+        REQUIRE(value && cursor.position <= source->size);
+    ldr_pickle_free(&pickle);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    ldr_files files = {0};
+    ldr_checkpoint checkpoint = {.files = &files, .weights_prefix = "", .shard_count = 1};
+    ldr_error error = {0};
+    ldr_source *source;
+    ldr_content content;
+    char *bytes = file_from_input(data, size);
+    REQUIRE(ldr_files_add_memory(&files, "input", bytes, size, &source, NULL) == LDR_OK);
+    free(bytes);
+    ldr_status status = ldr_identify(source, &content, &error);
+    if (status != LDR_OK)
+        read_bare_pickle(source);
+    else if (content == LDR_CONTENT_SAFETENSORS)
+        status = ldr_safetensors_add(&checkpoint, source, 0, NULL, &error);
+    else
+        status = ldr_torch_add(&checkpoint, source, 0, NULL, &error);
+    check_outcome(status, &checkpoint, &error);
+    ldr_checkpoint_close(&checkpoint);
+    ldr_files_close(&files);
+    return 0;
+}
