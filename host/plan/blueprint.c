@@ -57,7 +57,11 @@ static ldr_status list_raw(ldr_blueprint *blueprint, const ldr_settings *setting
             output.name = ldr_arena_format(&blueprint->arena, "%d.%s", stored->shard, stored->name);
         LDR_TRY(add_output(blueprint, output, (ldr_recipe){.stored = stored}, error));
     }
-    blueprint->manifest.config = json_incref(checkpoint->config);
+    /* Beside names that it does not describe, a configuration would keep an export from loading. */
+    ldr_layout stored_layout = checkpoint->exported.layout;
+    if (checkpoint->shard_count == 1 && stored_layout != LDR_LAYOUT_FUSED &&
+        stored_layout != LDR_LAYOUT_PARTS)
+        blueprint->manifest.config = json_incref(checkpoint->config);
     return LDR_OK;
 }
 

@@ -45,6 +45,12 @@ START_TEST(version_1_files_load_to_known_bits) {
 }
 END_TEST
 
+START_TEST(a_raw_export_of_an_export_is_a_model) {
+    assert_command(0, "", "loader export '" FROZEN "/%s' --layout raw --out raw && loader raw",
+                   frozen_sets[_i]);
+}
+END_TEST
+
 static void write_fine_tunes(void) {
     const ldr_checkpoint *checkpoint;
     size_t size;
@@ -115,6 +121,7 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, version_1_files_load_to_known_bits, 0, LDR_COUNT(frozen_sets));
+    tcase_add_loop_test(tests, a_raw_export_of_an_export_is_a_model, 0, LDR_COUNT(frozen_sets));
     tcase_add_loop_test(tests, ranks_of_two_fine_tunes_are_not_merged, 0, LDR_COUNT(formats));
     tcase_add_loop_test(tests, separate_ranks_of_a_tied_model_give_it_back, 0, LDR_COUNT(formats));
     tcase_add_test(tests, an_export_keeps_its_source_and_an_earlier_set);
