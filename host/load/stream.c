@@ -10,7 +10,7 @@
 enum {
     /* From the page cache, a chunk should still be in the core's cache when it is transformed. From
      * storage, reads should be large, and many at once. */
-    CACHED_WINDOW = 512 << 10,
+    CACHED_WINDOW = 1 << 20,
     /* Less of a file than this is read through the page cache without asking. */
     MIN_PROBED_BYTES = 8 << 20,
     PROBES = 15,
@@ -80,6 +80,14 @@ static uint64_t window(stream *run) {
     return large ? run->schedule.capacity : LDR_MIN(CACHED_WINDOW, run->schedule.capacity);
 }
 
+static uint64_t next_window(stream *run) {
+    const ldr_schedule *schedule = &run->schedule;
+    uint64_t usual = window(run), in_place = 0;
+    if (usual == CACHED_WINDOW && schedule->first < schedule->count)
+        in_place = ldr_in_place_window(run->outputs, &schedule->transfers[schedule->first]);
+    return in_place ? in_place : usual;
+}
+
 static bool reads_directly(stream *run, const ldr_chunk *chunk) {
     ldr_io_mode io = run->pipeline->options.io;
     while (run->sources.items[run->source_at].source != chunk->source)
@@ -115,7 +123,7 @@ static void change_slot(stream *run, ldr_worker *worker) {
 
 static ldr_status do_next_chunk(stream *run, ldr_worker *worker, ldr_error *error) {
     uv_mutex_lock(&run->lock);
-    bool scheduled = ldr_schedule_next(&run->schedule, window(run), &worker->chunk);
+    bool scheduled = ldr_schedule_next(&run->schedule, next_window(run), &worker->chunk);
     bool direct = worker->chunk.source && reads_directly(run, &worker->chunk);
     change_slot(run, worker);
     uv_mutex_unlock(&run->lock);

@@ -9,7 +9,11 @@ enum {
     /* Below this mean size, one read and many copies beat a read for each piece. */
     MIN_IN_PLACE_BYTES = 16 << 10,
     /* A source with a stride of 0 can fill any amount from one chunk. It stops between bands. */
-    BAND_ELEMENTS = 16 << 20
+    BAND_ELEMENTS = 16 << 20,
+    /* On AMD's Zen, the kernel copies five times slower to an address that lies 1 to 31 bytes past
+     * the source's, counting within a page. */
+    ALIASING_PERIOD = 4096,
+    ALIASING_BYTES = 32
 };
 
 static void end_stage(ldr_worker *worker, ldr_stage stage, uint64_t bytes) {
@@ -42,19 +46,33 @@ static void prepare_pages(ldr_worker *worker) {
     end_stage(worker, LDR_STAGE_PAGE_FAULTS, faulted);
 }
 
+uint64_t ldr_in_place_window(const ldr_outputs *outputs, const ldr_transfer *transfer) {
+    const ldr_target *target = &outputs->targets[transfer->target];
+    const ldr_copy *copy = &transfer->copy;
+    uintptr_t address = (uintptr_t)target->data + transfer->target_offset;
+    uint64_t distance = (address - transfer->source_offset) % ALIASING_PERIOD;
+    bool plain = copy->source_type == copy->destination_type && !copy->update.rank &&
+                 copy->columns == 1 && copy->source_strides.row == 1 &&
+                 copy->destination_strides.row == 1;
+    if (!plain || target->device != LDR_HOST || (distance > 0 && distance < ALIASING_BYTES))
+        return 0;
+    return LDR_HUGE_PAGE - address % LDR_HUGE_PAGE;
+}
+
+/* Where a buffered read goes in its slot: on a cache line, and half a period from aliasing. */
+static uint64_t staging_offset(uint64_t offset) {
+    return (offset + ALIASING_PERIOD / 2) % ALIASING_PERIOD / 64 * 64;
+}
+
 /* Whether the chunk is large runs of bytes that each go, unchanged, to one place on the host. */
 static bool fits_in_place(const ldr_worker *worker) {
     const ldr_chunk *chunk = &worker->chunk;
     uint64_t end = chunk->offset;
     for (size_t i = 0; i < chunk->pieces.count; i++) {
         const ldr_transfer *piece = &chunk->pieces.items[i];
-        const ldr_copy *copy = &piece->copy;
-        if (target_of(worker, piece)->device != LDR_HOST || piece->source_offset < end ||
-            copy->source_type != copy->destination_type || copy->update.rank ||
-            copy->columns != 1 || copy->source_strides.row != 1 ||
-            copy->destination_strides.row != 1)
+        if (piece->source_offset < end || !ldr_in_place_window(worker->outputs, piece))
             return false;
-        end = piece->source_offset + ldr_source_span(copy);
+        end = piece->source_offset + ldr_source_span(&piece->copy);
     }
     return chunk->wanted / chunk->pieces.count >= MIN_IN_PLACE_BYTES;
 }
@@ -99,7 +117,8 @@ static ldr_status read_range(ldr_worker *worker, bool direct, ldr_error *error) 
                                 worker->buffer, &direct_bytes, error));
     worker->profile.direct_bytes += direct_bytes;
     worker->profile.bytes[LDR_STAGE_READ] += direct_bytes;
-    char *start = worker->buffer + (direct_bytes ? chunk->offset % LDR_DIRECT_ALIGNMENT : 0);
+    char *start = worker->buffer + (direct_bytes ? chunk->offset % LDR_DIRECT_ALIGNMENT
+                                                 : staging_offset(chunk->offset));
     if (!direct_bytes)
         LDR_TRY(read_buffered(worker, chunk->offset, start, chunk->length, error));
     for (size_t i = 0; i < chunk->pieces.count; i++) {

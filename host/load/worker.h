@@ -30,6 +30,10 @@ typedef struct ldr_worker {
     uint64_t clock; /* when the last stage ended, in nanoseconds */
 } ldr_worker;
 
+/* For a scheduled transfer that can be read straight into its target, the bytes up to the end of
+ * the target's huge page: one thread then zeroes the page and fills it while it is cached.
+ * Otherwise 0. */
+uint64_t ldr_in_place_window(const ldr_outputs *outputs, const ldr_transfer *transfer);
 /* Does the worker's chunk, whose pieces it rewrites. */
 ldr_status ldr_worker_do_chunk(ldr_worker *worker, bool direct, ldr_error *error);
 void ldr_worker_release(ldr_worker *worker);
