@@ -4,9 +4,19 @@
 
 #include <stdlib.h>
 
-ldr_status ldr_info_new(json_t *root, ldr_info **info, ldr_error *error) {
+/* Not json_dumps, which drops part of a key without notice if its buffer fails to grow. */
+static char *dump(const json_t *root) {
     /* Fifteen digits print 1e-05 as it was written, and no report needs more. */
-    char *json = root ? json_dumps(root, JSON_REAL_PRECISION(15)) : NULL;
+    const size_t flags = JSON_REAL_PRECISION(15), length = json_dumpb(root, NULL, 0, flags);
+    char *json = length ? calloc(length + 1, 1) : NULL;
+    if (json && json_dumpb(root, json, length, flags) == length)
+        return json;
+    free(json);
+    return NULL;
+}
+
+ldr_status ldr_info_new(json_t *root, ldr_info **info, ldr_error *error) {
+    char *json = root ? dump(root) : NULL;
     *info = json ? malloc(sizeof **info) : NULL;
     if (!*info) {
         free(json);

@@ -5,7 +5,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -35,14 +34,31 @@ int ldr_folder_lock(const char *folder) {
     return descriptor;
 }
 
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk) {
-    (void)status, (void)type, (void)walk;
-    remove(path);
-    return 0;
+/* Takes no heap memory, unlike nftw, since that may be what ran out. It follows no link. */
+static void remove_below(int parent, const char *name, int levels) {
+    if (unlinkat(parent, name, 0) == 0 || levels == 0)
+        return;
+    int folder = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    if (folder < 0)
+        return;
+    _Alignas(struct dirent64) char entries[4096];
+    for (ssize_t size; (size = getdents64(folder, entries, sizeof entries)) > 0;) {
+        for (ssize_t at = 0; at < size;) {
+            const char *entry = entries + at + offsetof(struct dirent64, d_name);
+            if (!ldr_equal(entry, ".") && !ldr_equal(entry, ".."))
+                remove_below(folder, entry, levels - 1);
+            unsigned short length;
+            memcpy(&length, entries + at + offsetof(struct dirent64, d_reclen), sizeof length);
+            at += length;
+        }
+    }
+    close(folder);
+    unlinkat(parent, name, AT_REMOVEDIR);
 }
 
 static void remove_tree(const char *path) {
-    nftw(path, remove_entry, 4, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+    enum { DEEPEST_WORK_FOLDER = 8 };
+    remove_below(AT_FDCWD, path, DEEPEST_WORK_FOLDER);
 }
 
 static ldr_status create_folders(ldr_staging *staging, ldr_error *error) {
@@ -228,16 +244,7 @@ void ldr_staging_close(ldr_staging *staging) {
         if (staging->files.items[i].descriptor >= 0)
             close(staging->files.items[i].descriptor);
     if (staging->work) {
-        /* Walking a tree takes memory, which may be what ran out; this much takes none. */
-        if (staging->new_folder && staging->old_folder) {
-            for (size_t i = 0; i < staging->files.count; i++)
-                if (staging->files.items[i].staged_path)
-                    unlink(staging->files.items[i].staged_path);
-            rmdir(staging->new_folder);
-            rmdir(staging->old_folder);
-        }
-        if (rmdir(staging->work) != 0)
-            remove_tree(staging->work);
+        remove_tree(staging->work);
         if (staging->work_lock >= 0)
             close(staging->work_lock);
     }

@@ -17,7 +17,11 @@ static ldr_status copy_in(ldr_registry *registry, const char *path, ldr_known_pl
     if (!realpath(path, resolved))
         return ldr_fail(error, LDR_ERROR_USAGE, "%s", ldr_errno_text(errno));
     LDR_TRY(ldr_check_plugin_file(resolved, &plugin->identity, error));
+    errno = 0;
     void *library = dlopen(resolved, RTLD_NOW | RTLD_LOCAL);
+    /* To skip a sound plugin would have the model load raw. */
+    if (!library && errno == ENOMEM)
+        return ldr_out_of_memory(error);
     if (!library)
         return ldr_fail(error, LDR_ERROR_USAGE, "it cannot be loaded: %s", dlerror());
     const ldr_plugin *tables = dlsym(library, LDR_PLUGIN_SYMBOL);

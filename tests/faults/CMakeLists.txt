@@ -9,3 +9,5 @@ target_link_libraries(faults PRIVATE faults_linked)
 
 target_link_libraries(test_runner PRIVATE faults_linked)
 target_link_libraries(test_reader_faults PRIVATE faults_linked)
+target_link_libraries(test_allocations PRIVATE faults_linked)
+add_dependencies(test_faults faults loader_cli)

@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -67,26 +68,29 @@ static int fail_with(int number) {
     return -1;
 }
 
-static void cut_off(int descriptor, off_t size) {
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
-    if (truncate(path, size) != 0)
-        abort();
+/* Gives the file's path if it lies under the current folder. */
+static bool is_below_here(int descriptor, char path[PATH_MAX]) {
+    char link[32], here[PATH_MAX];
+    snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
+    ssize_t length = readlink(link, path, PATH_MAX - 1);
+    path[length > 0 ? length : 0] = '\0';
+    return getcwd(here, sizeof here) && strncmp(path, here, strlen(here)) == 0;
 }
 
 EXPORTED ssize_t pread(int descriptor, void *buffer, size_t size, off_t offset) {
-    long number = ++faults.reads;
+    char path[PATH_MAX];
+    long number = is_below_here(descriptor, path) ? ++faults.reads : -1;
     if (faults.read_microseconds)
         usleep((useconds_t)faults.read_microseconds);
     if (inject(number == faults.failing_read))
         return fail_with(EIO);
-    if (inject(number == faults.shrinking_read))
-        cut_off(descriptor, offset);
+    if (inject(number == faults.shrinking_read) && truncate(path, offset) != 0)
+        abort();
     if (inject(number == faults.interrupting_read))
         kill(getpid(), SIGINT);
     if (inject(faults.refuse_direct_read && (fcntl(descriptor, F_GETFL) & O_DIRECT)))
         return fail_with(EINVAL);
-    if (faults.short_reads && number % 2)
+    if (faults.short_reads && number % 2 > 0)
         return fail_with(EINTR);
     return REAL(pread)(descriptor, buffer, faults.short_reads ? size - size / 2 : size, offset);
 }

@@ -1,6 +1,7 @@
 /* Makes the C library fail on demand. Preload libfaults.so and set FAULTS to words such as
  * "failing_read=3 short_reads=1", or link the faults_linked objects and set these fields. Each is
- * off at 0. Reads are calls of pread, and counts start at 1. */
+ * off at 0. Counts start at 1, and the reads that count are preads of files under the current
+ * folder, which spares the plugins. */
 #ifndef TESTS_FAULTS_FAULTS_H
 #define TESTS_FAULTS_FAULTS_H
 
