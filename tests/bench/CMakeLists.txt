@@ -1,0 +1,6 @@
+add_executable(loader-bench main.c measure.c limit.c library.c gpu.c suite.c)
+target_link_libraries(loader-bench PRIVATE loader_core)
+add_dependencies(loader-bench plugins faults)
+if(TARGET loader_cuda)
+  target_compile_definitions(loader-bench PRIVATE BENCH_CUDA)
+endif()

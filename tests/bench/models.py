@@ -1,0 +1,130 @@
+"""The benchmarks' inputs. Each is generated once, into a cache outside the checkout."""
+
+import json
+import os
+import shutil
+import struct
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from harness import BUILD
+
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loader/models"
+
+# Arguments of make-model. The 1.3 GB and 13 GB models have the same widths.
+SHAPES = {
+    "llama-1b": "",
+    "llama-tiny": "layers=1 hidden=64 heads=2 kv_heads=1 head_dim=32 ffn=64 vocab=64",
+    "llama-1gib-tensor": "layers=1 hidden=8192 heads=8 kv_heads=4 ffn=65536 vocab=1000",
+    "llama-1.3gb": "layers=2 hidden=4096 kv_heads=32 head_dim=128 ffn=11008",
+    "llama-13gb": "layers=31 hidden=4096 kv_heads=32 head_dim=128 ffn=11008",
+}
+
+
+def cached(name: str, write: Callable[[Path], object]) -> Path:
+    folder, partial = CACHE / name, CACHE / f"{name}.partial"
+    if not folder.exists():
+        print(f"Writing {folder}", file=sys.stderr)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+        write(partial)
+        os.sync()
+        partial.rename(folder)
+    return folder
+
+
+def generated(name: str = "llama-1b") -> Path:
+    program = BUILD / "bin/make-model"
+    return cached(
+        name, lambda out: subprocess.run([program, out, *SHAPES[name].split()], check=True)
+    )
+
+
+def tensors_of(name: str) -> dict:
+    from safetensors.torch import load_file
+
+    return load_file(generated(name) / "model.safetensors")
+
+
+def pickled(name: str = "llama-1b") -> Path:
+    def write(out: Path) -> None:
+        import torch
+
+        torch.save({k: v.clone() for k, v in tensors_of(name).items()}, out / "pytorch_model.bin")
+        shutil.copy(generated(name) / "config.json", out)
+
+    return cached(f"{name}-bin", write)
+
+
+def tensorized(name: str = "llama-1b") -> Path:
+    def write(out: Path) -> None:
+        from tensorizer import TensorSerializer
+
+        serializer = TensorSerializer(str(out / "model.bin"))
+        serializer.write_state_dict({k: v.clone() for k, v in tensors_of(name).items()})
+        serializer.close()
+
+    return cached(f"{name}-tensorizer", write)
+
+
+def adapter(name: str = "llama-1b", rank: int = 16) -> Path:
+    """A LoRA adapter on every linear layer, as peft's "all-linear" chooses them."""
+
+    def write(out: Path) -> None:
+        import torch
+        from safetensors.torch import save_file
+
+        torch.manual_seed(1)
+        factors = {}
+        for key, weight in tensors_of(name).items():
+            if key.endswith("_proj.weight"):
+                module = "base_model.model." + key.removesuffix(".weight")
+                factors[f"{module}.lora_A.weight"] = torch.randn(rank, weight.shape[1]) / 50
+                factors[f"{module}.lora_B.weight"] = torch.randn(weight.shape[0], rank) / 50
+        save_file(factors, out / "adapter_model.safetensors")
+        modules = sorted({key.split(".")[-3] for key in factors})
+        config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": modules}
+        (out / "adapter_config.json").write_text(json.dumps(config))
+
+    return cached(f"{name}-lora-{rank}", write)
+
+
+def many_tensors(count: int) -> Path:
+    def write(out: Path) -> None:
+        entries = {
+            f"model.layers.{i // 10}.part.{i % 10}.weight": {
+                "dtype": "F32",
+                "shape": [2],
+                "data_offsets": [8 * i, 8 * i + 8],
+            }
+            for i in range(count)
+        }
+        header = json.dumps(entries).encode()
+        contents = struct.pack("<Q", len(header)) + header + bytes(8 * count)
+        (out / "model.safetensors").write_bytes(contents)
+
+    return cached(f"tensors-{count}", write)
+
+
+def configuration(layers: int) -> Path:
+    """A config.json alone, with the widths of a 70B LLaMA."""
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": layers,
+        "hidden_size": 8192,
+        "intermediate_size": 28672,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "vocab_size": 128256,
+        "torch_dtype": "bfloat16",
+    }
+    return cached(
+        f"config-{layers}", lambda out: (out / "config.json").write_text(json.dumps(config))
+    )
+
+
+if __name__ == "__main__":
+    print(generated())
