@@ -43,9 +43,10 @@ static ldr_status check_kind(const char *path, const json_t *root, ldr_error *er
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "%s has no peft_type: expected \"LORA\", as peft writes it", path);
     if (strcasecmp(kind, "LORA") != 0)
-        return ldr_fail(error, LDR_ERROR_MODEL,
-                        "%s: adapters of type %s are not supported, only LORA. " MERGE_WITH_PEFT,
-                        path, kind);
+        return ldr_fail(
+            error, LDR_ERROR_MODEL,
+            "%s: adapters of type \"%s\" are not supported, only LORA. " MERGE_WITH_PEFT, path,
+            kind);
     return LDR_OK;
 }
 

@@ -115,7 +115,7 @@ START_TEST(refuses_what_a_plain_merge_would_get_wrong) {
     for (size_t i = 0; i < LDR_COUNT(cases); i++)
         assert_fails(OPEN_WITH(cases[i][0], FACTORS("q", 8)), LDR_ERROR_MODEL, cases[i][1]);
     write_text("a/adapter_config.json", "{\"peft_type\": \"IA3\"}");
-    assert_fails(open_adapter("a"), LDR_ERROR_MODEL, "type IA3");
+    assert_fails(open_adapter("a"), LDR_ERROR_MODEL, "type \"IA3\"");
 }
 END_TEST
 
