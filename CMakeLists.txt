@@ -36,6 +36,7 @@ pkg_check_modules(LIBRARY_NEEDS REQUIRED IMPORTED_TARGET libuv jansson>=2.14 lib
 add_subdirectory(plugins)
 add_subdirectory(kernels)
 add_subdirectory(host)
+add_subdirectory(sdk)
 if(LOADER_TESTS)
   enable_testing()
   add_subdirectory(tests)

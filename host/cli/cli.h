@@ -82,6 +82,8 @@ int cli_summary(const cli_run *run);
 int cli_verify(const cli_run *run);
 int cli_config(const cli_run *run);
 int cli_plugins(const cli_run *run);
+int cli_plugins_new(const cli_run *run);
+int cli_plugins_check(const cli_run *run);
 int cli_serve(const cli_run *run);
 int cli_load_through_server(const cli_run *run);
 int cli_export_through_server(const cli_run *run, const char *out);

@@ -231,7 +231,7 @@ static ldr_status match_packs(matcher *match, ldr_error *error) {
     return LDR_OK;
 }
 
-static bool is_buffer(const ldr_variant *variant, const char *name) {
+bool ldr_is_buffer(const ldr_variant *variant, const char *name) {
     char plain[LDR_MAX_NAME_BYTES];
     if (strlen(name) >= sizeof plain)
         return false;
@@ -251,7 +251,7 @@ static void list_unused(const matcher *match, name_list *unused) {
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
         const char *name = checkpoint->tensors.items[i].name;
         if (!match->used[i] && ldr_starts_with(name, prefix) &&
-            !is_buffer(match->binding->schema.variant, name))
+            !ldr_is_buffer(match->binding->schema.variant, name))
             note_name(unused, name);
     }
 }

@@ -69,6 +69,8 @@ ldr_scope ldr_binding_scope(ldr_binding *binding);
  * *alias is the row that matched, or NULL. */
 const void *ldr_find_source(const ldr_schema *schema, const ldr_names *names, const ldr_slab *slab,
                             int shard, const ldr_alias **alias);
+/* Whether a stored name is one that the variant lists as no weight. */
+bool ldr_is_buffer(const ldr_variant *variant, const char *name);
 /* Finds the stored tensors of every slab, and accounts for the others. */
 ldr_status ldr_bind_stored(ldr_binding *binding, bool allow_unused, const ldr_warnings *warnings,
                            ldr_error *error);

@@ -218,6 +218,13 @@ LDR_API ldr_status ldr_devices(const ldr_options *options, ldr_info **report, ld
 /* Lists the plugins that ldr_open would find now, and the files that it would skip. */
 LDR_API ldr_status ldr_plugins(const ldr_options *options, ldr_info **report, ldr_error *error);
 
+/* Checks the plugin file at `path` on small models that it generates under TMPDIR, and against
+ * `model` unless that is NULL. Faults are no failure of the call: the report has "ok", "checks",
+ * and the names that are "missing" from the model or "unused". The file is loaded into this
+ * process, so call this in a child if it might crash. */
+LDR_API ldr_status ldr_plugin_check(const char *path, const char *model, const ldr_options *options,
+                                    ldr_info **report, ldr_error *error);
+
 #ifdef __cplusplus
 }
 #endif

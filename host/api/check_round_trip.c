@@ -1,0 +1,184 @@
+/* Writes a specimen to a temporary folder, exports it fused and split, and loads that back. */
+#include "host/api/check.h"
+
+#include "host/api/model.h"
+#include "host/config/option.h"
+
+#include <errno.h>
+#include <ftw.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_ELEMENTS = 1 << 27 };
+
+/* Element n of the file has these bits plus n: all differ, and all are finite floats. */
+static const uint32_t FIRST_BITS = 0x3f800000;
+
+typedef struct trip {
+    const ldr_specimen *specimen;
+    ldr_variant variant; /* the specimen's, claiming every model */
+    ldr_known_plugin plugin;
+    const char *folder, *weights_file, *exported;
+} trip;
+
+static bool is_stored(const ldr_specimen *specimen, const ldr_pack *pack) {
+    return !specimen->schema.tied || pack->members[0] != specimen->schema.head;
+}
+
+static uint64_t elements_of(const ldr_pack *pack) {
+    ldr_extent extent = ldr_pack_extent(pack, 1);
+    return (uint64_t)extent.rows * (uint64_t)extent.columns;
+}
+
+static ldr_status list_tensors(const ldr_specimen *specimen, json_t *header, uint64_t *elements,
+                               ldr_error *error) {
+    for (size_t i = 0; i < specimen->hf.count; i++) {
+        const ldr_pack *pack = &specimen->hf.packs[i];
+        if (!is_stored(specimen, pack))
+            continue;
+        int64_t shape[2] = {0};
+        int ndim = ldr_pack_shape(pack, 1, shape);
+        if (elements_of(pack) > MAX_ELEMENTS - *elements)
+            return ldr_fail(error, LDR_ERROR_MODEL,
+                            "the generated model is too large at %s. Read its sizes from the "
+                            "configuration",
+                            pack->name);
+        json_int_t start = (json_int_t)(*elements * sizeof(float));
+        *elements += elements_of(pack);
+        json_t *axes =
+            json_pack(ndim == 2 ? "[II]" : "[I]", (json_int_t)shape[0], (json_int_t)shape[1]);
+        json_t *entry = json_pack("{sssos[II]}", "dtype", "F32", "shape", axes, "data_offsets",
+                                  start, (json_int_t)(*elements * sizeof(float)));
+        if (json_object_set_new_nocheck(header, pack->name, entry) != 0)
+            return ldr_out_of_memory(error);
+    }
+    return LDR_OK;
+}
+
+static ldr_status write_file(const char *path, const char *header, uint64_t elements,
+                             ldr_error *error) {
+    FILE *file = fopen(path, "wxe");
+    uint64_t length = strlen(header);
+    bool written = file && fwrite(&length, sizeof length, 1, file) == 1 && fputs(header, file) >= 0;
+    for (uint32_t bits = FIRST_BITS; written && bits - FIRST_BITS < elements; bits++)
+        written = fwrite(&bits, sizeof bits, 1, file) == 1;
+    if (file && fclose(file) != 0)
+        written = false;
+    return written
+               ? LDR_OK
+               : ldr_fail(error, LDR_ERROR_IO, "cannot write %s: %s", path, ldr_errno_text(errno));
+}
+
+static ldr_status write_weights(const trip *tour, ldr_error *error) {
+    json_t *header = json_object();
+    uint64_t elements = 0;
+    ldr_status status = list_tensors(tour->specimen, header, &elements, error);
+    char *text = status == LDR_OK ? json_dumps(header, JSON_COMPACT) : NULL;
+    if (status == LDR_OK)
+        status =
+            text ? write_file(tour->weights_file, text, elements, error) : ldr_out_of_memory(error);
+    free(text);
+    json_decref(header);
+    return status;
+}
+
+/* As ldr_open, but with no search for a plugin, and with no launcher's rank. */
+static ldr_status open_model(const trip *tour, const char *path, ldr_layout layout,
+                             ldr_model **opened, ldr_error *error) {
+    ldr_model *model = *opened = calloc(1, sizeof *model);
+    if (!model)
+        return ldr_out_of_memory(error);
+    atomic_init(&model->references, 1);
+    model->settings = ldr_default_settings;
+    model->settings.layout = layout;
+    model->settings.device = LDR_DEVICE_CPU;
+    ldr_checkpoint *checkpoint = &model->checkpoint;
+    LDR_TRY(ldr_checkpoint_open(&model->files, path, NULL, checkpoint, error));
+    if (layout == LDR_LAYOUT_FUSED) {
+        model->settings.tp = LDR_CHECK_TP;
+        model->settings.pp = LDR_CHECK_PP;
+        checkpoint->config = json_incref((json_t *)tour->specimen->schema.scope.config);
+        checkpoint->exported.probes = json_incref(tour->specimen->answers);
+    }
+    /* An export leaves a foreign configuration behind, so another variant must claim it. */
+    bool converted = layout == LDR_LAYOUT_HF && tour->variant.flags & LDR_VARIANT_FOREIGN_CONFIG;
+    const ldr_known_plugin *plugin = converted ? tour->specimen->plugin : &tour->plugin;
+    LDR_TRY(ldr_bind(checkpoint, NULL, &model->registry, plugin, &model->settings, NULL,
+                     &model->binding, error));
+    LDR_TRY(ldr_blueprint_build(&model->binding, &model->settings, &model->blueprint, error));
+    LDR_TRY(ldr_tensors_init(&model->tensors, &model->blueprint.manifest, error));
+    return ldr_info_new(json_pack("{s[]}", "warnings"), &model->info, error);
+}
+
+static ldr_status compare(const ldr_specimen *specimen, const ldr_tensors *tensors,
+                          ldr_error *error) {
+    uint32_t bits = FIRST_BITS;
+    for (size_t i = 0; i < specimen->hf.count; i++) {
+        const ldr_pack *pack = &specimen->hf.packs[i];
+        if (!is_stored(specimen, pack))
+            continue;
+        const ldr_tensor *tensor = ldr_tensors_find(tensors, 0, pack->name);
+        uint64_t elements = elements_of(pack);
+        bool same = tensor && tensor->bytes == elements * sizeof bits;
+        for (uint64_t n = 0; same && n < elements; n++)
+            same = ((const uint32_t *)tensor->data)[n] == bits++;
+        if (!same)
+            return ldr_fail(error, LDR_ERROR_MODEL, "%s does not come back as it was", pack->name);
+    }
+    return LDR_OK;
+}
+
+static ldr_status travel(const trip *tour, ldr_error *error) {
+    ldr_model *fused = NULL, *back = NULL;
+    ldr_plan *plan = NULL;
+    ldr_weights *weights = NULL;
+    ldr_status status = write_weights(tour, error);
+    if (status == LDR_OK)
+        status = open_model(tour, tour->folder, LDR_LAYOUT_FUSED, &fused, error);
+    if (status == LDR_OK)
+        status = ldr_export(fused, tour->exported, NULL, NULL, NULL, error);
+    if (status == LDR_OK)
+        status = open_model(tour, tour->exported, LDR_LAYOUT_HF, &back, error);
+    if (status == LDR_OK)
+        status = ldr_plan_new(back, &plan, error);
+    if (status == LDR_OK)
+        status = ldr_load(plan, NULL, NULL, &weights, error);
+    if (status == LDR_OK)
+        status = compare(tour->specimen, ldr_weights_tensors(weights), error);
+    ldr_weights_free(weights);
+    ldr_plan_free(plan);
+    ldr_model_free(back);
+    ldr_model_free(fused);
+    return status;
+}
+
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk) {
+    (void)status, (void)type, (void)walk;
+    return remove(path);
+}
+
+ldr_status ldr_check_round_trip(ldr_specimen *specimen, ldr_error *error) {
+    ldr_arena *arena = &specimen->schema.arena;
+    const char *temporary = secure_getenv("TMPDIR");
+    temporary = temporary && *temporary ? temporary : "/tmp";
+    char *folder = ldr_arena_format(arena, "%s/loader-check-XXXXXX", temporary);
+    if (!folder)
+        return ldr_out_of_memory(error);
+    if (!mkdtemp(folder))
+        return ldr_fail(error, LDR_ERROR_IO, "cannot make a folder in %s: %s. Set TMPDIR",
+                        temporary, ldr_errno_text(errno));
+
+    trip tour = {.specimen = specimen,
+                 .variant = *specimen->schema.variant,
+                 .folder = folder,
+                 .weights_file = ldr_arena_format(arena, "%s/model.safetensors", folder),
+                 .exported = ldr_arena_format(arena, "%s/fused", folder)};
+    tour.variant.claims = "true";
+    tour.plugin = *specimen->plugin;
+    tour.plugin.tables.variants = (ldr_table){&tour.variant, 1, sizeof tour.variant};
+    ldr_status status =
+        tour.weights_file && tour.exported ? travel(&tour, error) : ldr_out_of_memory(error);
+    nftw(folder, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
+    return status;
+}

@@ -1,0 +1,16 @@
+# Compiles the files that `loader plugins new` writes into the command, so that it needs none on disk.
+function(loader_embed_template target)
+  file(GLOB names CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} template/*)
+  set(rows "")
+  foreach(name ${names} include/loader/plugin.h)
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name})
+    file(READ ${name} text HEX)
+    string(REGEX REPLACE ".." "\\\\x\\0" text "${text}")
+    string(REGEX REPLACE "^template/" "" name ${name})
+    string(APPEND rows "    \"${name}\", \"${text}\",\n")
+  endforeach()
+  set(source ${CMAKE_CURRENT_BINARY_DIR}/template_files.c)
+  file(CONFIGURE OUTPUT ${source} CONTENT "const char *const cli_template_files[] = {\n@rows@    0};\n"
+       @ONLY)
+  target_sources(${target} PRIVATE ${source})
+endfunction()

@@ -1,0 +1,10 @@
+# loader_add_plugin(NAME SOURCE...) builds NAME.so from tables that include <loader/plugin.h>.
+function(loader_add_plugin name)
+  add_library(${name} MODULE ${ARGN})
+  target_link_libraries(${name} PRIVATE Loader::plugin)
+  target_compile_features(${name} PRIVATE c_std_11)
+  if(NOT LOADER_SANITIZE)
+    target_link_options(${name} PRIVATE LINKER:-z,defs)
+  endif()
+  set_target_properties(${name} PROPERTIES PREFIX "" C_VISIBILITY_PRESET hidden)
+endfunction()

@@ -1,0 +1,33 @@
+#compdef loader
+# zsh completion for loader. Commands and options come from its --help, so they are never stale.
+
+local line section state
+local -a commands options match mbegin mend
+local -A values=(
+  --layout '(fused hf raw)'
+  --dtype '(auto fp32 fp16 bf16)'
+  --device '(auto cpu cuda)'
+  --io '(auto direct buffered)'
+  --format '(safetensors paddle)'
+)
+
+for line in ${(f)"$(_call_program help $words[1] --help)"}; do
+  if [[ $line != ' '* ]]; then
+    section=$line
+  elif [[ $section == Commands* && $line =~ '^  ([a-z]+)' ]]; then
+    commands+=($match[1])
+  elif [[ $line =~ '^  (--[a-z0-9-]+) ([A-Z][^ ]*)? *(.*)' ]]; then
+    local help="[${match[3]//(#m)[\[\]:]/\\$MATCH}]"
+    if [[ -n $match[2] ]]; then
+      options+=("*$match[1]=$help:${match[2]//:/\\:}:${values[$match[1]]:-_files}")
+    else
+      options+=("$match[1]$help")
+    fi
+  fi
+done
+
+_arguments $options '1: :->command' '*: :->operand' && return
+case $state in
+  command) _alternative "commands:command:(${(u)commands})" 'files:model:_files' ;;
+  operand) if [[ $words[CURRENT-1] == plugins ]]; then compadd new check; else _files; fi ;;
+esac
