@@ -1,0 +1,154 @@
+/* `loader plugins new` and `loader plugins check`, as the author of a plugin meets them. */
+#include "tests/support/model.h"
+#include "tests/support/support.h"
+
+#include <string.h>
+
+/* Builds acme.so from the template, claiming LLaMA, after a sed script. */
+static void build_plugin(const char *edit) {
+    write_text("edit.sed", text_of("s/== 'acme'/== 'llama'/\n%s\n", edit));
+    command_result result = run_command(
+        "loader plugins new acme && sed -i -f edit.sed acme/acme.c && %s -shared -fPIC -Wall "
+        "-fvisibility=hidden -Wl,-z,defs -Iacme/include acme/acme.c -o acme.so",
+        TEST_COMPILER);
+    ck_assert_msg(result.status == 0, "%s", result.err);
+}
+
+static void assert_passes(const char *arguments) {
+    command_result result =
+        run_command("mkdir -p scratch && TMPDIR=scratch loader plugins check %s", arguments);
+    ck_assert_msg(result.status == 0, "%s%s", result.out, result.err);
+    assert_contains(result.out, "round trip");
+    ck_assert_int_eq(run_command("rmdir scratch").status, 0);
+}
+
+START_TEST(the_template_loads_what_the_llama_plugin_loads) {
+    build_plugin("");
+    ck_assert(write_model("model", &SMALL_MODEL));
+    assert_passes("acme.so model");
+    command_result result = run_command("loader export model --plugin ./acme.so --tp 4 --out a && "
+                                        "loader export model --plugin llama --tp 4 --out b");
+    ck_assert_int_eq(result.status, 0);
+    size_t size, other_size;
+    const char *ours = read_file("a/rank-00003.safetensors", &size);
+    const char *theirs = read_file("b/rank-00003.safetensors", &other_size);
+    uint64_t header, other_header;
+    memcpy(&header, ours, sizeof header);
+    memcpy(&other_header, theirs, sizeof other_header);
+    ck_assert_uint_eq(size - header, other_size - other_header);
+    ck_assert_mem_eq(ours + 8 + header, theirs + 8 + other_header, size - 8 - header);
+}
+END_TEST
+
+START_TEST(new_overwrites_nothing_and_refuses_bad_names) {
+    write_text("taken/taken.c", "mine");
+    command_result result = run_command("loader plugins new taken");
+    ck_assert_int_eq(result.status, 1);
+    assert_contains(result.err, "exists");
+    ck_assert_str_eq(read_file("taken/taken.c", NULL), "mine");
+    ck_assert_int_eq(run_command("loader plugins new \"it's\"").status, 2);
+    ck_assert_int_eq(run_command("loader plugins new ..").status, 2);
+    ck_assert_int_eq(run_command("loader plugins new").status, 2);
+
+    assert_contains(run_command("loader plugins new taken/x-1/ --json").out, "\"name\": \"x-1\"");
+    assert_contains(read_file("taken/x-1/x-1.c", NULL), "LDR_PLUGIN(\"x-1\"");
+    ck_assert_str_eq(read_file("taken/x-1/include/loader/plugin.h", NULL),
+                     read_file(TEST_SOURCE_DIR "/sdk/include/loader/plugin.h", NULL));
+
+    ck_assert_int_eq(run_command("ulimit -f 1; loader plugins new large").status, 1);
+    ck_assert(!file_exists("large"));
+}
+END_TEST
+
+static const char *const shipped[] = {"lib/loader/plugins/llama.so",
+                                      "lib/loader/plugins/chatglm.so",
+                                      "lib/loader/plugins/gpt-neox.so", "examples/gpt2.so"};
+
+START_TEST(the_shipped_plugins_pass) {
+    assert_passes(built(shipped[_i]));
+}
+END_TEST
+
+START_TEST(a_model_is_generated_from_tables_of_other_styles) {
+    build_plugin("s/\"$vocab_size\"/\"rows('model.embed_tokens.weight')\"/\n"
+                 "s/\"$intermediate_size\"/\"floor(hidden * $text.ratio \\/ 9)\"/\n"
+                 "s/\"$hidden_size\"/\"$d_model ?? $text.width\"/\n"
+                 "s/^ *{.target = \"final_norm.weight\"/"
+                 "{\"layers.{layer}.gain\", STORED(\"gain\"), \"$gains\", "
+                 ".when = \"layer % 2 \\&\\& has('model.layers.{layer}.gain')\"},\\n&/");
+    assert_passes("acme.so");
+    ck_assert_int_eq(run_command("RANK=1 WORLD_SIZE=3 loader plugins check acme.so").status, 0);
+}
+END_TEST
+
+static const struct {
+    const char *edit, *check, *words;
+} faults[] = {
+    {"s/^#define LINEAR.*/#define LINEAR 0/", "shapes", "layers.0.attn.qkv.weight has the shape"},
+    {"s/\"kv_heads \\* head_dim\"/\"kv_head * head_dim\"/", "shapes", "kv_head"},
+    {"s/== 'llama'/== (/", "shapes", "$model_type == ("},
+    {"s/LDR_SPLIT_COLUMNS/LDR_SPLIT_NONE/", "splits", "layers.0.attn.out.weight"},
+    {"s/LDR_PART_LAST_STAGE/0/", "splits", "final_norm.weight needs LDR_PART_LAST_STAGE"},
+    {"/MODULE(\"lm_head\"/d", "coverage", "lm_head.weight lies in no module"},
+    {"s/^ *{.target = \"final_norm.weight\"/"
+     "{\"final_norm.bias\", \"model.norm.bias\", \"ffn\", .when = \"$bias\"},\\n&/",
+     "shapes", "when bias is true: final_norm.bias"},
+    {"s/.parts = LDR_TABLE(parts)/.parts = {(void *)8, 3, sizeof parts[0]}/", "interface",
+     "crashed with signal"},
+    {"$a __attribute__((constructor)) static void start(void) { __builtin_trap(); }", "interface",
+     "crashed with signal"},
+    {"$a void _exit(int); __attribute__((constructor)) static void start(void) { _exit(0); }",
+     "interface", "ended the process with status 0"},
+};
+
+START_TEST(a_fault_is_named) {
+    build_plugin(faults[_i].edit);
+    command_result result = run_command("loader plugins check ./acme.so");
+    ck_assert_int_eq(result.status, 1);
+    assert_contains(strstr(result.out, "FAILED") ? strstr(result.out, "FAILED") : "",
+                    faults[_i].check);
+    assert_contains(result.err, faults[_i].words);
+    result = run_command("loader plugins check ./acme.so --json");
+    ck_assert_int_eq(result.status, 1);
+    ck_assert_ptr_eq(strstr(result.out, "{\"ok\": false"), result.out);
+}
+END_TEST
+
+START_TEST(unmatched_names_are_listed_on_both_sides) {
+    /* Also where the author has yet to claim the model. */
+    build_plugin(_i ? "s/mlp.up_proj/mlp.up/; s/== 'llama'/== 'acme'/" : "s/mlp.up_proj/mlp.up/");
+    test_model model = SMALL_MODEL;
+    model.tied = true;
+    ck_assert(write_model("model", &model));
+    command_result result = run_command("loader plugins check ./acme.so model");
+    ck_assert_int_eq(result.status, 1);
+    assert_contains(result.err, _i ? "no variant claims" : "3 tensors are missing");
+    assert_contains(result.out, "not in the model (3):\n  model.layers.0.mlp.up.weight    nearest: "
+                                "model.layers.0.mlp.up_proj.weight\n");
+    assert_contains(result.out, "not in the tables (3):\n");
+    assert_contains(result.out, "  model.layers.2.mlp.up_proj.weight    nearest: "
+                                "model.layers.2.mlp.up.weight\n");
+}
+END_TEST
+
+START_TEST(what_is_not_the_plugins_fault_is_an_error) {
+    const char *llama = built(shipped[0]);
+    ck_assert_int_eq(run_command("loader plugins check absent.so").status, 2);
+    command_result result = run_command("loader plugins check %s ./absent", llama);
+    ck_assert_int_eq(result.status, 1);
+    assert_contains(result.err, "absent");
+    result = run_command("TMPDIR=/nonexistent loader plugins check %s", llama);
+    assert_contains(result.err, "TMPDIR");
+    ck_assert_ptr_null(strstr(result.out, "FAILED"));
+}
+END_TEST
+
+void add_tests(TCase *tests) {
+    tcase_add_test(tests, the_template_loads_what_the_llama_plugin_loads);
+    tcase_add_test(tests, new_overwrites_nothing_and_refuses_bad_names);
+    tcase_add_loop_test(tests, the_shipped_plugins_pass, 0, LDR_COUNT(shipped));
+    tcase_add_test(tests, a_model_is_generated_from_tables_of_other_styles);
+    tcase_add_loop_test(tests, a_fault_is_named, 0, LDR_COUNT(faults));
+    tcase_add_loop_test(tests, unmatched_names_are_listed_on_both_sides, 0, 2);
+    tcase_add_test(tests, what_is_not_the_plugins_fault_is_an_error);
+}
