@@ -12,7 +12,7 @@ export LOADER_BUILD := $(abspath $(BUILD))
 export JOBS
 
 .PHONY: all demo test test-peers lint sanitize fuzz bench bench-peers gpu-bundle install clean \
-        soak sanitize-threads help everything peers-environment
+        soak test-packaging sanitize-threads help everything peers-environment
 .NOTPARALLEL:
 
 all: ## build the library, the plugins and build/bin/loader
@@ -26,6 +26,9 @@ test: everything ## run the C tests
 
 test-peers: everything peers-environment ## compare with PyTorch, transformers and others
 	"$(PEERS)/bin/python" -m pytest -q -rs --durations=10 tests/peers $(PYTEST_FLAGS)
+
+test-packaging: everything peers-environment ## build and try the wheel from the last commit
+	"$(PEERS)/bin/python" -m pytest -q -rs --durations=10 tests/peers/slow_packaging.py $(PYTEST_FLAGS)
 
 sanitize: ## run the C tests under ASan and UBSan
 	@scripts/install-packages test
@@ -65,7 +68,7 @@ clean: ## remove what was compiled
 	    [ ! -f "$$folder/CMakeCache.txt" ] || cmake --build "$$folder" --target clean; done
 
 help: ## list the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  %-15s %s\n", $$1, $$2 }' Makefile
 
 everything:
 	@scripts/install-packages test
