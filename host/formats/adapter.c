@@ -155,6 +155,7 @@ static ldr_status finish_update(const ldr_lora_config *config, draft *update, ld
                         a->file, ldr_path_name(config->path), update->module, rank, rank, rank,
                         ldr_shape_text(a->shape, a->ndim).text,
                         ldr_shape_text(b->shape, b->ndim).text);
+    change->embedding = update->a_of_embedding;
     change->transposed = update->a_of_embedding || config->fan_in_fan_out;
     return check_magnitude(config, update, error);
 }

@@ -29,10 +29,8 @@ static ldr_status check_factors(const ldr_edit *edit, ldr_error *error) {
 
 static ldr_status add_edit(ldr_binding *binding, const ldr_pack *pack, const ldr_change *change,
                            ldr_error *error) {
-    /* A part's rows are a linear layer's outputs however it is stored, so the plugin has already
-     * dealt with fan_in_fan_out wherever it applies; peft ignores it elsewhere. */
     ldr_edit *edit = &binding->edits[binding->edit_count++];
-    *edit = (ldr_edit){change, pack, change->a && ldr_ends_with(change->a->name, "_embedding_A")};
+    *edit = (ldr_edit){change, pack, change->embedding};
     if (change->a)
         LDR_TRY(check_factors(edit, error));
     for (size_t i = 0; i < pack->count; i++)
@@ -68,7 +66,20 @@ static ldr_status settle_tie(ldr_binding *binding, ldr_error *error) {
     return LDR_OK;
 }
 
-ldr_status ldr_bind_adapter(ldr_binding *binding, ldr_error *error) {
+/* A part's rows are a linear layer's outputs however it is stored, so the plugin has dealt with
+ * fan_in_fan_out wherever it applies. Elsewhere peft ignores it, with a warning too. */
+static void check_orientation(const ldr_binding *binding, const ldr_warnings *warnings) {
+    for (size_t i = 0; i < binding->edit_count; i++) {
+        const ldr_edit *edit = &binding->edits[i];
+        if (edit->change->transposed && !edit->change->embedding && !edit->pack->transposed) {
+            ldr_warn(warnings, "the adapter's fan_in_fan_out is ignored for %s, which is [out, in]",
+                     edit->pack->name);
+            return;
+        }
+    }
+}
+
+ldr_status ldr_bind_adapter(ldr_binding *binding, const ldr_warnings *warnings, ldr_error *error) {
     const ldr_adapter *adapter = binding->adapter;
     bool *used = LDR_NEW(&binding->arena, bool, adapter->changes.count);
     binding->edits = LDR_NEW(&binding->arena, ldr_edit, binding->hf.count);
@@ -92,5 +103,6 @@ ldr_status ldr_bind_adapter(ldr_binding *binding, ldr_error *error) {
                             "its %zu changes match). Was it trained on another model?",
                             adapter->checkpoint.path, adapter->changes.items[i].name,
                             binding->edit_count, adapter->changes.count);
+    check_orientation(binding, warnings);
     return binding->tied ? settle_tie(binding, error) : LDR_OK;
 }

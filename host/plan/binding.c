@@ -79,7 +79,7 @@ ldr_status ldr_bind(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter
     else
         assume_weights(binding);
     if (adapter)
-        LDR_TRY(ldr_bind_adapter(binding, error));
+        LDR_TRY(ldr_bind_adapter(binding, warnings, error));
     type_zeros(binding);
     if (json_object_set_new(binding->probes, "tied", json_boolean(binding->tied)) != 0)
         return ldr_out_of_memory(error);

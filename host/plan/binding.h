@@ -78,6 +78,6 @@ ldr_status ldr_bind_stored(ldr_binding *binding, bool allow_unused, const ldr_wa
 ldr_status ldr_hold(ldr_binding *binding, const ldr_pack *pack, const ldr_stored *stored,
                     ldr_position position, bool paired, ldr_error *error);
 /* Matches every change of the adapter to a tensor, and takes in its replacements. */
-ldr_status ldr_bind_adapter(ldr_binding *binding, ldr_error *error);
+ldr_status ldr_bind_adapter(ldr_binding *binding, const ldr_warnings *warnings, ldr_error *error);
 
 #endif
