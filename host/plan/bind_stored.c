@@ -247,7 +247,7 @@ bool ldr_is_buffer(const ldr_variant *variant, const char *name) {
 
 static void list_unused(const matcher *match, name_list *unused) {
     const ldr_checkpoint *checkpoint = match->binding->checkpoint;
-    const char *prefix = checkpoint->weights_prefix ? checkpoint->weights_prefix : "";
+    const char *prefix = match->binding->weights_prefix;
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
         const char *name = checkpoint->tensors.items[i].name;
         if (!match->used[i] && ldr_starts_with(name, prefix) &&

@@ -35,6 +35,7 @@ typedef struct ldr_binding {
     const ldr_checkpoint *checkpoint;
     const ldr_adapter *adapter;     /* may be NULL */
     const ldr_known_plugin *plugin; /* NULL for the raw layout, and then the rest is empty */
+    const char *weights_prefix;
     ldr_names stored_names, changed_names;
     json_t *probes;
     ldr_schema schema;

@@ -62,7 +62,12 @@ static ldr_status list_raw(ldr_blueprint *blueprint, const ldr_settings *setting
     if (checkpoint->shard_count == 1 && stored_layout != LDR_LAYOUT_FUSED &&
         stored_layout != LDR_LAYOUT_PARTS)
         blueprint->manifest.config = json_incref(checkpoint->config);
-    return LDR_OK;
+    if (!checkpoint->weights_prefix[0]) {
+        blueprint->manifest.probes = json_incref(checkpoint->exported.probes);
+        return LDR_OK;
+    }
+    blueprint->manifest.probes = json_pack("{s:s}", "nested", checkpoint->weights_prefix);
+    return blueprint->manifest.probes ? LDR_OK : ldr_out_of_memory(error);
 }
 
 static ldr_status choose_dtype(const ldr_binding *binding, const ldr_pack *pack, ldr_dtype wanted,

@@ -4,7 +4,9 @@
 
 static ldr_status index_stored(ldr_binding *binding, ldr_error *error) {
     const ldr_checkpoint *checkpoint = binding->checkpoint;
-    const char *prefix = checkpoint->weights_prefix ? checkpoint->weights_prefix : "";
+    /* A raw export keeps a trainer's nested names, and says where the weights are among them. */
+    const char *prefix = json_string_value(json_object_get(checkpoint->exported.probes, "nested"));
+    binding->weights_prefix = prefix = prefix ? prefix : checkpoint->weights_prefix;
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
         const ldr_stored *stored = &checkpoint->tensors.items[i];
         if (ldr_starts_with(stored->name, prefix))

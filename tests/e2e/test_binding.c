@@ -152,19 +152,6 @@ START_TEST(wrappers_are_seen_through_unless_they_collide) {
 }
 END_TEST
 
-START_TEST(a_raw_export_of_nested_weights_is_still_a_model) {
-    start_model();
-    for (size_t i = 0; i < count; i++)
-        tensors[i].name = text_of("state_dict.%s", tensors[i].name);
-    add("optimizer.step", 1, 0, base);
-    save_model("");
-    export_to("model", "layout=raw", "out");
-    ldr_weights *weights = load_on_host("out", "");
-    assert_values(weights, "embedding", 1, 2, 3, 4);
-    ldr_weights_free(weights);
-}
-END_TEST
-
 START_TEST(sources_that_differ_in_dtype_give_fp32) {
     start_model();
     static const uint16_t halves[] = {0x4500, 0x4600, 0x4700, 0x4800};
@@ -283,7 +270,6 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, shapes_and_dtypes_are_checked);
     tcase_add_test(tests, a_bad_configuration_names_its_key);
     tcase_add_test(tests, wrappers_are_seen_through_unless_they_collide);
-    tcase_add_test(tests, a_raw_export_of_nested_weights_is_still_a_model);
     tcase_add_test(tests, sources_that_differ_in_dtype_give_fp32);
     tcase_add_test(tests, an_overflow_names_the_tensor_and_its_source);
     tcase_add_test(tests, a_tied_head_that_is_stored_is_loaded);

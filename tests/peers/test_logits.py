@@ -51,6 +51,14 @@ def test_gpt2_loads_raw_as_safetensors_reads_it(loader, gpt2, tmp_path):
     assert_same_tensors(tmp_path / "model.safetensors", gpt2 / "model.safetensors")
 
 
+def test_a_raw_export_of_a_trainers_state_is_still_a_model(loader, tmp_path):
+    state = tiny_model("llama", tmp_path / "model").state_dict()
+    torch.save({"model": state, "step": torch.tensor(7)}, tmp_path / "model/last.ckpt")
+    loader("export", tmp_path / "model/last.ckpt", "--out", tmp_path / "raw", "--layout=raw")
+    loader("export", tmp_path / "raw", "--out", tmp_path / "hf", "--layout=hf")
+    assert_same_tensors(tmp_path / "hf/model.safetensors", tmp_path / "model/model.safetensors")
+
+
 def write_meta_shards(model, folder, embedding_axis):
     def paired(weight):
         return weight.view(-1, 2, 6, 48).transpose(1, 2).reshape(weight.shape)
