@@ -74,7 +74,7 @@ static ldr_status set_gpus(json_t *body, const ldr_settings *settings, ldr_arena
         choice.tp = choice.pp = 1; /* the server picks its ranks' GPUs among all */
     ldr_room *rooms;
     size_t count;
-    LDR_TRY(ldr_choose_devices(&choice, arena, &rooms, &count, error));
+    LDR_TRY(ldr_choose_devices(&choice, &settings->warnings, arena, &rooms, &count, error));
     LDR_TRY(set_member(body, "gpus", json_array(), error));
     json_t *gpus = json_object_get(body, "gpus");
     for (size_t i = 0; i < count && rooms[i].device != LDR_HOST; i++) {

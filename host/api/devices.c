@@ -19,7 +19,7 @@ static ldr_status add_devices(ldr_settings settings, ldr_arena *arena, json_t *d
     ldr_room *rooms;
     size_t count;
     settings.tp = settings.pp = 1;
-    LDR_TRY(ldr_choose_rooms(&settings, arena, &rooms, &count, error));
+    LDR_TRY(ldr_choose_rooms(&settings, &settings.warnings, arena, &rooms, &count, error));
     for (size_t i = 0; i < count; i++)
         LDR_TRY(add_device(&rooms[i], devices, error));
     if (settings.max_memory_count > 0 || rooms[count - 1].device == LDR_HOST)

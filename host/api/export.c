@@ -46,7 +46,7 @@ static ldr_status choose_device(const ldr_model *model, ldr_arena *arena, ldr_bl
         return LDR_OK;
     ldr_room *rooms;
     size_t count;
-    LDR_TRY(ldr_choose_rooms(&model->settings, arena, &rooms, &count, error));
+    LDR_TRY(ldr_choose_rooms(&model->settings, NULL, arena, &rooms, &count, error));
     uint64_t padding = model->blueprint.manifest.count * sizeof(double);
     return ldr_block_allocate(rooms[0].device,
                               LDR_MIN(model->blueprint.bytes + padding, LDR_MAX_BAND_BYTES), false,

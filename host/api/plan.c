@@ -6,7 +6,7 @@ static ldr_status make_plan(ldr_plan *plan, ldr_report *report, ldr_error *error
     const ldr_model *model = plan->model;
     const ldr_manifest *manifest = &model->blueprint.manifest;
     ldr_placement *placement = &plan->placement;
-    LDR_TRY(ldr_choose_rooms(&model->settings, &plan->arena, &placement->rooms,
+    LDR_TRY(ldr_choose_rooms(&model->settings, &report->warnings, &plan->arena, &placement->rooms,
                              &placement->room_count, error));
     placement->spots = LDR_NEW(&plan->arena, ldr_spot, manifest->count);
     if (!placement->spots)

@@ -57,8 +57,8 @@ static ldr_status set_budgets(const ldr_settings *settings, ldr_room *rooms, siz
 }
 
 /* `count` stays 0 where the load goes to host memory. */
-static ldr_status list_gpus(const ldr_settings *settings, ldr_room *rooms, size_t *count,
-                            ldr_error *error) {
+static ldr_status list_gpus(const ldr_settings *settings, const ldr_warnings *warnings,
+                            ldr_room *rooms, size_t *count, ldr_error *error) {
     for (size_t i = 0; i < settings->gpu_count; i++)
         rooms[(*count)++].device = settings->gpus[i];
     for (size_t i = 0; settings->gpu_count == 0 && i < settings->max_memory_count; i++)
@@ -70,6 +70,8 @@ static ldr_status list_gpus(const ldr_settings *settings, ldr_room *rooms, size_
     int visible = ldr_gpu_count(&why);
     if (visible == 0 && settings->device == LDR_DEVICE_CUDA)
         return ldr_fail(error, LDR_ERROR_DEVICE, "%s", why.message);
+    if (visible == 0 && why.status != LDR_ERROR_NOT_FOUND)
+        ldr_warn(warnings, "using host memory, because %s", why.message);
     for (int device = 0; device < LDR_MIN(visible, LDR_MAX_DEVICES); device++)
         rooms[(*count)++].device = device;
     return LDR_OK;
@@ -93,8 +95,8 @@ static ldr_status keep_own_gpu(const ldr_settings *settings, ldr_room *rooms, si
     return LDR_OK;
 }
 
-ldr_status ldr_choose_devices(const ldr_settings *settings, ldr_arena *arena, ldr_room **rooms,
-                              size_t *count, ldr_error *error) {
+ldr_status ldr_choose_devices(const ldr_settings *settings, const ldr_warnings *warnings,
+                              ldr_arena *arena, ldr_room **rooms, size_t *count, ldr_error *error) {
     size_t ranks = (size_t)settings->tp * (size_t)settings->pp;
     *count = 0;
     *rooms = LDR_NEW(arena, ldr_room,
@@ -102,7 +104,7 @@ ldr_status ldr_choose_devices(const ldr_settings *settings, ldr_arena *arena, ld
     if (!*rooms)
         return ldr_out_of_memory(error);
     if (settings->device != LDR_DEVICE_CPU)
-        LDR_TRY(list_gpus(settings, *rooms, count, error));
+        LDR_TRY(list_gpus(settings, warnings, *rooms, count, error));
     if (ranks > 1 && *count > 0 && settings->rank >= 0)
         LDR_TRY(keep_own_gpu(settings, *rooms, count, error));
     if (ranks > 1)
@@ -112,8 +114,8 @@ ldr_status ldr_choose_devices(const ldr_settings *settings, ldr_arena *arena, ld
     return LDR_OK;
 }
 
-ldr_status ldr_choose_rooms(const ldr_settings *settings, ldr_arena *arena, ldr_room **rooms,
-                            size_t *count, ldr_error *error) {
-    LDR_TRY(ldr_choose_devices(settings, arena, rooms, count, error));
+ldr_status ldr_choose_rooms(const ldr_settings *settings, const ldr_warnings *warnings,
+                            ldr_arena *arena, ldr_room **rooms, size_t *count, ldr_error *error) {
+    LDR_TRY(ldr_choose_devices(settings, warnings, arena, rooms, count, error));
     return set_budgets(settings, *rooms, *count, error);
 }

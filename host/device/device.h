@@ -5,7 +5,8 @@
 
 #include "host/base/error.h"
 
-/* The number of usable GPUs. If it is 0, `why` (which may be NULL) says what is absent. */
+/* The number of usable GPUs. If it is 0, `why` (which may be NULL) says what is absent, as
+ * LDR_ERROR_NOT_FOUND, or what is broken, as LDR_ERROR_DEVICE. */
 int ldr_gpu_count(ldr_error *why);
 
 /* What a load can allocate now. For the host, that honours a container's limit. */

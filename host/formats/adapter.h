@@ -12,8 +12,8 @@ typedef struct ldr_change {
     const ldr_stored *a, *b;       /* [r, in] and [out, r]; or NULL */
     const ldr_stored *magnitude;   /* DoRA: [out], the length of each row of [out, in]; or NULL */
     float scale;
-    bool embedding;  /* the base tensor's rows are the update's inputs */
-    bool transposed; /* it is said to be [in, out]: an embedding, or fan_in_fan_out */
+    bool embedding;              /* the base tensor's rows are the update's inputs */
+    bool transposed;             /* it is said to be [in, out]: an embedding, or fan_in_fan_out */
     bool replacement_is_trained; /* a saved module or bias, not a copy of the frozen base layer */
 } ldr_change;
 

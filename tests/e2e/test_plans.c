@@ -1,4 +1,5 @@
 /* Placements and summaries, from a configuration alone. */
+#include "tests/support/gpus.h"
 #include "tests/support/loading.h"
 #include "tests/support/model.h"
 #include "tests/support/support.h"
@@ -87,6 +88,16 @@ START_TEST(a_raw_model_spans_devices_only_if_it_must) {
 }
 END_TEST
 
+START_TEST(a_broken_driver_is_not_taken_for_an_absent_one) {
+    simulate_gpus("1GiB");
+    ck_assert(write_model_config("model", &model));
+    command_result broken = run_command("LOADER_SIMULATED_FAIL=cuInit:1 loader plan model --json");
+    assert_contains(broken.err, "using host memory, because the NVIDIA driver cannot start");
+    assert_contains(broken.out, "\"id\": \"cpu\"");
+    ck_assert_str_eq(run_command("CUDA_VISIBLE_DEVICES= loader plan model --json").err, "");
+}
+END_TEST
+
 static ldr_info *summary_of(const char *settings) {
     ldr_model *opened;
     ldr_info *summary;
@@ -130,6 +141,8 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, a_reserve_above_the_memory_is_named);
     tcase_add_test(tests, each_rank_has_a_device);
     tcase_add_test(tests, a_raw_model_spans_devices_only_if_it_must);
+    if (can_simulate_gpus())
+        tcase_add_test(tests, a_broken_driver_is_not_taken_for_an_absent_one);
     tcase_add_test(tests, a_tied_matrix_counts_once_on_each_stage);
     tcase_add_test(tests, a_raw_summary_follows_the_names);
 }

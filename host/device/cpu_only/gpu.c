@@ -13,6 +13,8 @@ static ldr_status no_cuda(ldr_error *error) {
 
 int ldr_gpu_count(ldr_error *why) {
     no_cuda(why);
+    if (why)
+        why->status = LDR_ERROR_NOT_FOUND;
     return 0;
 }
 

@@ -94,7 +94,7 @@ static ldr_status count_gpus(ldr_error *error) {
     if (result == CUDA_SUCCESS)
         result = ldr_cuda.cuDeviceGetCount(&gpu_count);
     if (result == CUDA_ERROR_NO_DEVICE || (result == CUDA_SUCCESS && gpu_count == 0))
-        return ldr_fail(error, LDR_ERROR_DEVICE,
+        return ldr_fail(error, LDR_ERROR_NOT_FOUND,
                         "the NVIDIA driver finds no CUDA GPU; check nvidia-smi and "
                         "CUDA_VISIBLE_DEVICES");
     if (result == CUDA_SUCCESS) {
@@ -113,7 +113,7 @@ static ldr_status count_gpus(ldr_error *error) {
 static ldr_status load_driver(ldr_error *error) {
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
-        return ldr_fail(error, LDR_ERROR_DEVICE,
+        return ldr_fail(error, LDR_ERROR_NOT_FOUND,
                         "no NVIDIA driver is installed, so there is no CUDA GPU (%s)", dlerror());
     LDR_TRY(check_version(library, error));
     LDR_TRY(find_calls(library, error));
@@ -138,7 +138,9 @@ int ldr_gpu_count(ldr_error *why) {
 }
 
 static ldr_status check_ordinal(int ordinal, ldr_error *error) {
-    LDR_TRY(start_driver(error));
+    ldr_error why;
+    if (ldr_gpu_count(&why) == 0)
+        return ldr_fail(error, LDR_ERROR_DEVICE, "%s", why.message);
     if (ordinal < 0 || ordinal >= gpu_count)
         return ldr_fail(error, LDR_ERROR_DEVICE,
                         "there is no GPU cuda:%d: this process sees %d, numbered from 0", ordinal,
