@@ -1,6 +1,5 @@
 """What the tests of the SDK share. Importing it makes the built Python package importable."""
 
-import functools
 import os
 import shlex
 import socket
@@ -19,7 +18,7 @@ import weightloader  # noqa: E402
 
 __all__ = ["weightloader"]
 
-SMOLLM_TENSORS = 182  # in the fused layout, without the tied head
+SMOLLM_TENSORS = 2 + 30 * 7  # fused: the embedding, the final norm and the layers; the head is tied
 
 
 def environment(**changes):
@@ -51,12 +50,13 @@ def run_python(*arguments, **options):
     return run(sys.executable, *arguments, env={"PYTHONPATH": BUILD / "python"}, **options)
 
 
-@functools.cache
 def installed_tree(tmp_path_factory):
-    """The build, installed in one place and then moved to another."""
-    folder = tmp_path_factory.mktemp("installed")
-    run("cmake", "--install", BUILD, "--prefix", folder / "first")
-    return (folder / "first").rename(folder / "moved")
+    """The build, installed in one place and then moved to another; once for all tests."""
+    first, moved = (tmp_path_factory.getbasetemp() / name for name in ("first", "moved"))
+    if not moved.exists():
+        run("cmake", "--install", BUILD, "--prefix", first)
+        first.rename(moved)
+    return moved
 
 
 @contextmanager
