@@ -26,7 +26,8 @@ from pathlib import Path
 
 from sdk_support import BUILD, ROOT, environment
 
-PAGES = ["README.md", "docs/plugins.md", "docs/python.md", "docs/install.md"]
+PAGES = ["README.md", "docs/plugins.md", "docs/install.md"]
+SLOW_PAGES = ["docs/python.md"]  # starts PyTorch four times
 FENCE = re.compile(r"(?:^<!-- test: ([^\n]*) -->\n)?^```(\w*)\n(.*?)^```$", re.M | re.S)
 DATA = {"text", "json", "hjson", "console", "toml", "ini"}
 

@@ -8,8 +8,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from samples import PAGES, run_script, samples_of
-from sdk_support import ROOT, SMOLLM_TENSORS, run
+from samples import PAGES, SLOW_PAGES, run_page, run_script, samples_of
+from sdk_support import ROOT, SMOLLM_TENSORS, installed_tree, run
 
 LOAD = """
 import json, sys, numpy, weightloader
@@ -85,3 +85,8 @@ def test_the_samples_that_need_a_checkout(page, smollm, tmp_path):
     path = os.pathsep.join([str(new_environment(tmp_path / "python")), os.environ["PATH"]])
     script = NOT_RUN.sub(":", "\n".join(commands))
     run_script(script, clone, HOME=home, PATH=path, HF_HUB_CACHE=smollm.parents[2])
+
+
+@pytest.mark.parametrize("page", SLOW_PAGES)
+def test_every_sample_runs(page, smollm, tmp_path, tmp_path_factory):
+    run_page(page, installed_tree(tmp_path_factory), smollm, tmp_path / "reader")
