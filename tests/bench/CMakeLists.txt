@@ -4,3 +4,7 @@ add_dependencies(loader-bench plugins faults)
 if(TARGET loader_cuda)
   target_compile_definitions(loader-bench PRIVATE BENCH_CUDA)
 endif()
+
+add_executable(bench-server server.c)
+target_link_libraries(bench-server PRIVATE loader)
+add_dependencies(bench-server loader_cli)
