@@ -8,7 +8,12 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdlib.h>
+
+/* dlopen knows a file by its name while any thread has it open, so a plugin that has just been
+ * replaced would give its old tables under its new identity. */
+static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 
 static ldr_status copy_in(ldr_registry *registry, const char *path, ldr_known_plugin *plugin,
                           ldr_error *error) {
@@ -38,7 +43,10 @@ static ldr_status read_plugin(ldr_registry *registry, const char *path,
         known->path = ldr_arena_string(&registry->arena, path);
     if (!known || !known->path)
         return ldr_out_of_memory(error);
-    LDR_TRY(copy_in(registry, path, known, error));
+    pthread_mutex_lock(&opening);
+    ldr_status status = copy_in(registry, path, known, error);
+    pthread_mutex_unlock(&opening);
+    LDR_TRY(status);
     *plugin = known;
     return LDR_OK;
 }
