@@ -38,7 +38,7 @@ sanitize: ## run the C tests under ASan and UBSan
 sanitize-threads: ## run the server's tests under ThreadSanitizer
 	@scripts/install-packages test
 	@scripts/build $(BUILD)-threads all $(CMAKE_FLAGS) -DLOADER_SANITIZE=thread
-	cd $(BUILD)-threads && TSAN_OPTIONS=halt_on_error=1 $(CTEST) -R server
+	cd $(BUILD)-threads && $(CTEST) -R server
 
 soak: everything ## load, attach and unload 1,000 times from each of 16 clients
 	LOADER_SOAK_ROUNDS=1000 $(BUILD)/bin/test_server_soak

@@ -14,8 +14,15 @@
 #define SLOW "slow.safetensors"
 #define SLOW_BODY "{\"path\": \"" SLOW "\", \"layout\": \"raw\", \"device\": \"cpu\"}"
 
+/* It takes about a second to load, and most tests end that early. */
+#ifdef __SANITIZE_THREAD__
+#define SLOW_BYTES (LDR_GIB / 4)
+#else
+#define SLOW_BYTES LDR_GIB
+#endif
+
 static pid_t start_with_slow_model(void) {
-    write_sparse_model(SLOW, LDR_GIB);
+    write_sparse_model(SLOW, SLOW_BYTES);
     write_small_model("m", 1);
     return start_server("");
 }
