@@ -35,6 +35,7 @@ foreach(program ${programs})
   loader_test(${program})
 endforeach()
 target_sources(test_gpu_kernel PRIVATE rig.c)
+add_dependencies(test_gpu_load loader_cli)
 
 add_executable(gpu-speed speed.c)
 target_link_libraries(gpu-speed PRIVATE loader_core)

@@ -250,6 +250,20 @@ START_TEST(the_callers_gpu_memory_is_filled) {
 }
 END_TEST
 
+START_TEST(simulate_runs_a_command_and_reports_its_faults) {
+    const char *simulate = text_of("LOADER_BUILD='%s' '%s/tests/gpu/simulate' 66MiB,60MiB",
+                                   built(""), TEST_SOURCE_DIR);
+    command_result result = run_command("%s loader model --reserve 0", simulate);
+    ck_assert_msg(result.status == 0, "%s", result.err);
+    assert_contains(result.out, "cuda:1");
+    result = run_command("%s loader model --reserve 10MiB", simulate);
+    ck_assert_int_eq(result.status, 1);
+    result = run_command("LOADER_SIMULATED_FAIL=bad %s sh -c 'loader model; true'", simulate);
+    ck_assert_int_eq(result.status, 70);
+    assert_contains(result.err, "simulate: fault in loader");
+}
+END_TEST
+
 static pid_t start_server(void) {
     const char *program = built("bin/loader");
     pid_t server = fork();
@@ -298,4 +312,5 @@ void add_tests(TCase *tests) {
     add_simulated_test(tests, memory_gone_since_planning_gives_fresh_figures);
     add_simulated_test(tests, each_rank_has_its_own_gpu);
     add_simulated_test(tests, the_local_rank_picks_the_gpu);
+    add_simulated_test(tests, simulate_runs_a_command_and_reports_its_faults);
 }
