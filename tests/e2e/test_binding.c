@@ -72,12 +72,14 @@ static void assert_refused(const char *settings, const char *words) {
     assert_fails(try_load("model", settings, &weights), LDR_ERROR_MODEL, words);
 }
 
-#define assert_values(weights, name, ...)                                        \
-    do {                                                                         \
-        const float wanted[] = {__VA_ARGS__};                                    \
-        ck_assert_int_eq(tensor_of(weights, name)->bytes, sizeof wanted);        \
-        ck_assert_mem_eq(tensor_of(weights, name)->data, wanted, sizeof wanted); \
-    } while (0)
+static void assert_floats(const ldr_tensor *tensor, const float *wanted, size_t bytes) {
+    ck_assert_int_eq(tensor->bytes, bytes);
+    for (size_t i = 0; i < bytes / sizeof *wanted; i++)
+        ck_assert_float_eq(((const float *)tensor->data)[i], wanted[i]);
+}
+
+#define assert_values(weights, name, ...) \
+    assert_floats(tensor_of(weights, name), (float[]){__VA_ARGS__}, sizeof((float[]){__VA_ARGS__}))
 
 START_TEST(missing_tensors_are_named_together) {
     start_model();
