@@ -1,6 +1,6 @@
 /* The steps with AVX2, F16C and FMA. Only these functions are compiled for them, so the library
  * starts on any x86-64 processor. */
-#include "kernels/copy.h"
+#include "kernels/steps.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -8,7 +8,7 @@
 #define STEPS ldr_avx2_steps
 #define OP(name) _mm256_##name
 #define NOT_INLINED static __attribute__((target("avx2,f16c,fma")))
-#define INLINED NOT_INLINED inline __attribute__((always_inline))
+#define INLINED NOT_INLINED LDR_SPECIALISED
 
 typedef __m256i vector;
 typedef __m256 floats;

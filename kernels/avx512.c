@@ -1,5 +1,5 @@
 /* The steps with AVX-512 F and BW, where a vector is a whole cache line. */
-#include "kernels/copy.h"
+#include "kernels/steps.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -7,7 +7,7 @@
 #define STEPS ldr_avx512_steps
 #define OP(name) _mm512_##name
 #define NOT_INLINED static __attribute__((target("avx512f,avx512bw")))
-#define INLINED NOT_INLINED inline __attribute__((always_inline))
+#define INLINED NOT_INLINED LDR_SPECIALISED
 
 typedef __m512i vector;
 typedef __m512 floats;

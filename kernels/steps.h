@@ -17,6 +17,15 @@ enum {
 
 #define LDR_LINE_ALIGNED __attribute__((aligned(LDR_LINE_BYTES)))
 
+/* With sanitizers, the specialised and unrolled loops would take minutes to compile. */
+#ifdef LDR_SANITIZED
+#define LDR_SPECIALISED __attribute__((noinline, unused))
+#define LDR_UNROLLED
+#else
+#define LDR_SPECIALISED inline __attribute__((always_inline))
+#define LDR_UNROLLED _Pragma("GCC unroll 16")
+#endif
+
 /* One tile's part of a low-rank update. Past the tile's edge, the factors are zero. */
 typedef struct ldr_tile_update {
     LDR_LINE_ALIGNED float sums[LDR_TILE_ROWS][LDR_TILE_COLUMNS];

@@ -4,7 +4,6 @@
  * stream. */
 #include "kernels/steps.h"
 
-#define UNROLLED _Pragma("GCC unroll 16")
 #define VECTOR_BYTES ((int64_t)sizeof(vector))
 #define FLOATS (VECTOR_BYTES / 4)
 
@@ -27,18 +26,18 @@ INLINED void store(void *out, vector value) {
 INLINED void accumulate_block(ldr_tile_update *update, int64_t row, int64_t column, int64_t depth,
                               bool first) {
     floats sums[8];
-    UNROLLED
+    LDR_UNROLLED
     for (int i = 0; i < 8; i++)
         sums[i] = first ? OP(setzero_ps)()
                         : OP(load_ps)(&update->sums[row + i / 2][column + i % 2 * FLOATS]);
     for (int64_t k = 0; k < depth; k++) {
-        UNROLLED
+        LDR_UNROLLED
         for (int i = 0; i < 8; i++)
             sums[i] = OP(fmadd_ps)(OP(set1_ps)(update->row_factors[k][row + i / 2]),
                                    OP(load_ps)(&update->column_factors[k][column + i % 2 * FLOATS]),
                                    sums[i]);
     }
-    UNROLLED
+    LDR_UNROLLED
     for (int i = 0; i < 8; i++)
         OP(store_ps)(&update->sums[row + i / 2][column + i % 2 * FLOATS], sums[i]);
 }
@@ -96,7 +95,7 @@ INLINED bool all_finite(const conversion *how) {
                         ? (vector)((halfwords)how->highest >= 0x7c00 << 1)
                         : (vector)((words)how->highest >= ldr_overflow_threshold(how->to) << 1);
     long long any = 0;
-    UNROLLED
+    LDR_UNROLLED
     for (size_t i = 0; i < sizeof beyond / sizeof any; i++)
         any |= beyond[i];
     return !any;
@@ -134,22 +133,22 @@ INLINED void transpose_squares(conversion *how, const char *in, int64_t pitch, i
                                int64_t column, char *out) {
     const int64_t n = how->to == LDR_ELEMENT_F32 ? 4 : 8, rounds = n == 4 ? 2 : 3;
     vector lines[8], shuffled[8];
-    UNROLLED
+    LDR_UNROLLED
     for (int64_t i = 0; i < n; i++)
         lines[i] = converted(how, in + i * pitch, row + i, column);
-    UNROLLED
+    LDR_UNROLLED
     for (int64_t round = 0; round < rounds; round++) {
-        UNROLLED
+        LDR_UNROLLED
         for (int64_t i = 0; i < n / 2; i++) {
             vector a = lines[i], b = lines[i + n / 2];
             shuffled[2 * i] = n == 8 ? OP(unpacklo_epi16)(a, b) : OP(unpacklo_epi32)(a, b);
             shuffled[2 * i + 1] = n == 8 ? OP(unpackhi_epi16)(a, b) : OP(unpackhi_epi32)(a, b);
         }
-        UNROLLED
+        LDR_UNROLLED
         for (int64_t i = 0; i < n; i++)
             lines[i] = shuffled[i];
     }
-    UNROLLED
+    LDR_UNROLLED
     for (int64_t i = 0; i < n; i++)
         store(out + i * LDR_LINE_BYTES, lines[i]);
 }
@@ -161,7 +160,7 @@ INLINED void write_column(const char *strip, uint64_t column, uint64_t n, char *
     const int64_t pitch = (int64_t)n * LDR_LINE_BYTES;
     const char *lanes = strip + column % n * LDR_LINE_BYTES + column / n * LANE_BYTES;
     for (const char *end = out + bytes; out < end;) {
-        UNROLLED
+        LDR_UNROLLED
         for (int64_t part = 0; part < LDR_LINE_BYTES / VECTOR_BYTES; part++) {
             if (streaming)
                 stream(out, load_lanes(lanes, pitch));
