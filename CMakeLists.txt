@@ -21,7 +21,7 @@ add_compile_options(-Wall -Wextra -Wshadow -ffp-contract=off $<$<BOOL:${LOADER_W
 add_compile_definitions(_GNU_SOURCE _FILE_OFFSET_BITS=64)
 if(LOADER_SANITIZE)
   add_compile_options(-fsanitize=${LOADER_SANITIZE} -fno-sanitize-recover=all
-                      -fno-omit-frame-pointer)
+                      -fno-omit-frame-pointer -O1 -g1)
   add_link_options(-fsanitize=${LOADER_SANITIZE})
   add_compile_definitions(LDR_SANITIZED)
 else()
