@@ -4,7 +4,7 @@ BUILD ?= build
 JOBS ?= $(shell nproc)
 PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
-FUZZ_SECONDS ?= 5
+FUZZ_SECONDS ?= 9
 PEERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/loader/peers
 CTEST := ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
