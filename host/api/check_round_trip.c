@@ -44,12 +44,12 @@ static ldr_status list_tensors(const ldr_specimen *specimen, json_t *header, uin
                             "the generated model is too large at %s. Read its sizes from the "
                             "configuration",
                             pack->name);
-        json_int_t start = (json_int_t)(*elements * sizeof(float));
+        json_int_t start = (json_int_t)*elements * (json_int_t)sizeof(float);
         *elements += elements_of(pack);
         json_t *axes =
             json_pack(ndim == 2 ? "[II]" : "[I]", (json_int_t)shape[0], (json_int_t)shape[1]);
         json_t *entry = json_pack("{sssos[II]}", "dtype", "F32", "shape", axes, "data_offsets",
-                                  start, (json_int_t)(*elements * sizeof(float)));
+                                  start, (json_int_t)*elements * (json_int_t)sizeof(float));
         if (json_object_set_new_nocheck(header, pack->name, entry) != 0)
             return ldr_out_of_memory(error);
     }

@@ -65,7 +65,8 @@ static const ldr_part parts[] = {
      .split = LDR_SPLIT_PADDED, .flags = LDR_PART_LAST_STAGE},
 };
 
-#define MODULE(path, class, in, out) {.name = path, .type = class, .width_in = in, .width_out = out}
+#define MODULE(path, class, in, out) \
+    {.name = (path), .type = (class), .width_in = (in), .width_out = (out)}
 /* clang-format on */
 
 /* 3. The live model's modules, parents first, for `loader summary` and device maps. */

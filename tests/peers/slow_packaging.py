@@ -48,7 +48,7 @@ def assert_works(programs, model, folder):
     run(loader, "plugins", "new", "mine", cwd=folder)
     run("cmake", "-S", "mine", "-B", "mine/build", cwd=folder)
     run("cmake", "--build", "mine/build", cwd=folder)
-    run(loader, "plugins", "check", "mine/build/mine.so", model, cwd=folder)
+    run(loader, "plugins", "check", "mine/build/mine.so", cwd=folder)
 
 
 def test_a_wheel_built_from_the_source_archive(smollm, tmp_path):

@@ -4,6 +4,7 @@ import ctypes
 import gc
 import json
 import pickle
+import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from sdk_support import run_python, serving, weightloader
+from sdk_support import run, run_python, serving, weightloader
 
 
 @pytest.fixture
@@ -221,3 +222,29 @@ started.wait()
 print("leaving")
 """
     assert run_python("-c", PRELUDE + script, smollm) == "leaving\n"
+
+
+def test_tensors_on_simulated_gpus_say_where_they_are(arrays, loader, build_dir, tmp_path):
+    if not (build_dir / "simulator" / "libcuda.so.1").exists():
+        pytest.skip("the simulated driver is not built")
+    script = """
+import ctypes, sys, weightloader
+from sdk_support import serving
+def show(**options):
+    tensor = weightloader.load(sys.argv[1], layout="raw", device=1, **options)["float32"]
+    capsule = tensor.__dlpack__(stream=1, max_version=(1, 0))
+    get = ctypes.pythonapi.PyCapsule_GetPointer
+    get.restype = ctypes.c_void_p
+    managed = get(ctypes.py_object(capsule), b"dltensor_versioned")
+    flags, data = (ctypes.c_uint64 * 2).from_address(managed + 24)
+    print(tensor.device, *(ctypes.c_int * 2).from_address(managed + 40), flags)
+    assert data == tensor.data_ptr()
+show()
+with serving(sys.argv[2], sys.argv[3] + "/s", sys.argv[3]):
+    show(server=sys.argv[3] + "/s")
+"""
+    here = Path(__file__).parent
+    simulate = (here.parent / "gpu" / "simulate", "1GiB,1GiB")
+    arguments = (sys.executable, "-c", script, arrays[0], loader.path, tmp_path)
+    variables = {"LOADER_BUILD": build_dir, "PYTHONPATH": f"{build_dir / 'python'}:{here}"}
+    assert run(*simulate, *arguments, env=variables) == "cuda:1 2 1 0\ncuda:1 2 1 1\n"
