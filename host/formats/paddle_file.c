@@ -45,10 +45,10 @@ typedef struct array {
     ldr_run run;
 } array;
 
-static ldr_status refuse(const walker *self, const char *why) {
-    return ldr_fail(self->error, LDR_ERROR_MODEL, "%s: %s %s", self->source->path,
-                    self->name[0] ? self->name : "its content", why);
-}
+/* A macro, so that static analysis sees which status comes back. */
+#define refuse(self, why)                                                       \
+    ldr_fail((self)->error, LDR_ERROR_MODEL, "%s: %s %s", (self)->source->path, \
+             (self)->name[0] ? (self)->name : "its content", (why))
 
 static bool calls(const ldr_pickled *value, const char *ending) {
     const char *name = ldr_pickled_is(value, LDR_PICKLED_OBJECT) ? ldr_pickled_name(value) : NULL;
@@ -168,7 +168,7 @@ static ldr_stored describe(const walker *self, const array *value) {
 }
 
 static ldr_status add_array(walker *self, const ldr_pickled *value) {
-    array found = {0};
+    array found = {.run.source = self->source};
     int64_t strides[LDR_MAX_AXES];
     LDR_TRY(read_array(self, value, &found));
     for (int i = 0; i < found.ndim; i++)

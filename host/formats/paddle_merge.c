@@ -169,7 +169,7 @@ static ldr_status place_piece(merger *self, const ldr_stored *whole, const ldr_s
         if (slice->shape[i] != whole->shape[i])
             break;
     }
-    while (piece.rows > 0) {
+    while (piece.rows > 0 && run > 0) {
         ldr_piece placed = piece;
         placed.rows = LDR_MIN(piece.rows, run - piece.row % run);
         placed.column += whole->ndim > 1 ? origin[whole->ndim - 1] : 0;
