@@ -21,6 +21,8 @@
 
 #define EXPORTED __attribute__((visibility("default")))
 #define ALIAS_OF(name) EXPORTED __attribute__((alias(#name)))
+/* Any other model of thread-local storage may allocate. */
+#define THREAD_FLAG __thread __attribute__((tls_model("initial-exec"))) volatile bool
 
 /* The function that this library hides. */
 #define REAL(name)                               \
@@ -130,11 +132,21 @@ EXPORTED ssize_t pwrite(int descriptor, const void *bytes, size_t size, off_t of
 }
 ALIAS_OF(pwrite) ssize_t pwrite64(int, const void *, size_t, off64_t);
 
+static THREAD_FLAG sparing;
+
+/* AddressSanitizer calls this on each new thread, and aborts if the allocation inside it fails. */
+EXPORTED int pthread_getattr_np(pthread_t thread, pthread_attr_t *attributes) {
+    sparing = true;
+    int failure = REAL(pthread_getattr_np)(thread, attributes);
+    sparing = false;
+    return failure;
+}
+
 /* libuv aborts if it cannot grow a loop's table of descriptors, and gives its callers no way to
  * prevent that. Its few bytes are therefore never refused. */
 static bool allocation_fails(const void *caller) {
     Dl_info place;
-    if (++faults.allocations != faults.failing_allocation)
+    if (sparing || ++faults.allocations != faults.failing_allocation)
         return false;
     if (dladdr(caller, &place) && strstr(place.dli_fname, "libuv")) {
         faults.failing_allocation++;
@@ -177,7 +189,7 @@ EXPORTED int posix_memalign(void **memory, size_t alignment, size_t size) {
 
 EXPORTED void free(void *memory) {
     /* dlsym frees a message that an earlier failure left, and may do so while it looks for free. */
-    static __thread __attribute__((tls_model("initial-exec"))) volatile bool looking;
+    static THREAD_FLAG looking;
     if (!memory || looking)
         return;
     looking = true;
