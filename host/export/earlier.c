@@ -24,6 +24,7 @@ enum { HEAD_BYTES = 1 << 20 };
 
 typedef struct survey {
     ldr_writer *writer;
+    bool whole_set;
     int folder;
     ldr_names present;
     ldr_map new_names;
@@ -77,7 +78,7 @@ static bool is_earlier_companion(const survey *self, const char *name) {
 static bool is_stale_rank(survey *self, const char *name, int rank) {
     const ldr_export_job *job = self->writer->job;
     int64_t ranks = (int64_t)job->manifest->tp * job->manifest->pp;
-    if (job->manifest->rank < 0)
+    if (self->whole_set)
         return true;
     if (!job->settings->force)
         return false;
@@ -90,6 +91,8 @@ static bool must_go(survey *self, const char *name) {
     const ldr_writer *writer = self->writer;
     if (ldr_map_get(&self->new_names, name, 0) || ldr_equal(name, writer->pending))
         return true;
+    if (ldr_equal(name, writer->kept))
+        return self->whole_set;
     int rank = writer->prefix ? ldr_paddle_rank(name, writer->prefix)
                               : ldr_numbered_name(name, "rank-", ".safetensors");
     if (rank >= 0)
@@ -134,8 +137,8 @@ static bool is_source(const ldr_writer *writer, int folder, const char *name) {
     return false;
 }
 
-static bool pending_holds_source(const survey *self) {
-    int folder = openat(self->folder, self->writer->pending, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+static bool holds_source(const survey *self, const char *name) {
+    int folder = openat(self->folder, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     DIR *listing = folder >= 0 ? fdopendir(folder) : NULL;
     if (!listing) {
         if (folder >= 0)
@@ -151,14 +154,14 @@ static bool pending_holds_source(const survey *self) {
 
 static ldr_status check_removable(const survey *self, const char *name, ldr_error *error) {
     const ldr_writer *writer = self->writer;
-    bool pending = ldr_equal(name, writer->pending);
-    if (pending ? pending_holds_source(self) : is_source(writer, self->folder, name))
+    bool our_folder = ldr_equal(name, writer->pending) || ldr_equal(name, writer->kept);
+    if (our_folder ? holds_source(self, name) : is_source(writer, self->folder, name))
         return ldr_fail(error, LDR_ERROR_IO,
                         "%s in %s belongs to the source, and an export never overwrites or removes "
                         "its own source. Choose another --out",
                         name, writer->staging.folder);
     struct stat status;
-    if (!pending && fstatat(self->folder, name, &status, AT_SYMLINK_NOFOLLOW) == 0 &&
+    if (!our_folder && fstatat(self->folder, name, &status, AT_SYMLINK_NOFOLLOW) == 0 &&
         S_ISDIR(status.st_mode))
         return ldr_fail(error, LDR_ERROR_IO,
                         "%s in %s is a folder, where an export has a file. Move it, or choose "
@@ -198,10 +201,10 @@ static ldr_status select_earlier(survey *self, DIR *listing, ldr_names *earlier,
     LDR_TRY(read_companion_list(self, error));
     for (size_t i = 0; i < self->present.count; i++) {
         const char *name = self->present.items[i];
-        if (!must_go(self, name))
-            continue;
-        LDR_TRY(check_removable(self, name, error));
-        if (!LDR_PUSH(earlier, name))
+        bool goes = must_go(self, name);
+        if (goes || ldr_equal(name, self->writer->kept))
+            LDR_TRY(check_removable(self, name, error));
+        if (goes && !LDR_PUSH(earlier, name))
             return ldr_out_of_memory(error);
     }
     if (earlier->count == 0)
@@ -212,11 +215,15 @@ static ldr_status select_earlier(survey *self, DIR *listing, ldr_names *earlier,
     return LDR_OK;
 }
 
-ldr_status ldr_find_earlier(ldr_writer *writer, ldr_names *earlier, ldr_error *error) {
+ldr_status ldr_find_earlier(ldr_writer *writer, ldr_reach reach, ldr_names *earlier,
+                            ldr_error *error) {
     DIR *listing = opendir(writer->staging.folder);
     if (!listing)
         return errno == ENOENT ? LDR_OK : ldr_write_failure(writer->staging.folder, error);
-    survey self = {.writer = writer, .folder = dirfd(listing), .head = malloc(HEAD_BYTES + 1)};
+    survey self = {.writer = writer,
+                   .whole_set = reach == LDR_EVERY_RANK || writer->job->manifest->rank < 0,
+                   .folder = dirfd(listing),
+                   .head = malloc(HEAD_BYTES + 1)};
     ldr_status status =
         self.head ? select_earlier(&self, listing, earlier, error) : ldr_out_of_memory(error);
     free(self.head);

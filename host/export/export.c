@@ -35,7 +35,7 @@ static ldr_status group_by_rank(ldr_writer *writer, ldr_error *error) {
 
 static ldr_status check_folder(ldr_writer *writer, ldr_error *error) {
     ldr_names earlier = {0};
-    ldr_status status = ldr_find_earlier(writer, &earlier, error);
+    ldr_status status = ldr_find_earlier(writer, LDR_OWN_RANKS, &earlier, error);
     free(earlier.items);
     return status;
 }
@@ -68,8 +68,11 @@ ldr_status ldr_export_write(const ldr_export_job *job, json_t **written, ldr_err
     *written = NULL;
     if (!job->out || !*job->out)
         return ldr_fail(error, LDR_ERROR_USAGE, "an export needs a folder: give --out DIR");
-    ldr_writer writer = {
-        .job = job, .staging.folder = job->out, .pending = LDR_PENDING_FOLDER, .replicas = 1};
+    ldr_writer writer = {.job = job,
+                         .staging.folder = job->out,
+                         .pending = LDR_PENDING_FOLDER,
+                         .kept = LDR_KEPT_FOLDER,
+                         .replicas = 1};
     json_t *paths = NULL;
     ldr_status status = run(&writer, &paths, error);
     if (status == LDR_OK)

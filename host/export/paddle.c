@@ -23,8 +23,9 @@ static ldr_status split_prefix(ldr_writer *writer, ldr_error *error) {
     const char *folder = is_folder ? out : ldr_path_parent(&staging->arena, out);
     writer->prefix = is_folder ? LDR_PADDLE_DEFAULT_PREFIX : name;
     writer->pending = ldr_arena_format(&staging->arena, LDR_PENDING_FOLDER "-%s", writer->prefix);
+    writer->kept = ldr_arena_format(&staging->arena, LDR_KEPT_FOLDER "-%s", writer->prefix);
     staging->folder = folder;
-    return folder && writer->pending ? LDR_OK : ldr_out_of_memory(error);
+    return folder && writer->pending && writer->kept ? LDR_OK : ldr_out_of_memory(error);
 }
 
 static ldr_status check_job(const ldr_writer *writer, ldr_error *error) {

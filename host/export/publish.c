@@ -24,13 +24,9 @@ static bool rename_without_replacing(int from, const char *name, int to) {
            ((errno == EINVAL || errno == ENOSYS) && renameat(from, name, to, name) == 0);
 }
 
-static bool flush_folder(int folder) {
-    return fsync(folder) == 0 || errno == EINVAL;
-}
-
 static bool announce(publisher *self) {
     const char *staged = self->writer->staging.new_folder, *name = self->writer->pending;
-    if (!flush_folder(self->new_folder))
+    if (!ldr_folder_flush(self->new_folder))
         return false;
     self->earlier_pending = faccessat(self->folder, name, F_OK, AT_SYMLINK_NOFOLLOW) == 0;
     if (self->earlier_pending)
@@ -38,7 +34,7 @@ static bool announce(publisher *self) {
     if (self->earlier_pending && !self->pending)
         renameat(self->folder, name, self->old_folder, name);
     self->pending = self->pending || renameat(AT_FDCWD, staged, self->folder, name) == 0;
-    return self->pending && flush_folder(self->folder);
+    return self->pending && ldr_folder_flush(self->folder);
 }
 
 static bool withdraw(const publisher *self) {
@@ -85,7 +81,7 @@ static bool undo(publisher *self) {
 
 static ldr_status replace_set(publisher *self, bool whole_set, ldr_error *error) {
     if ((!whole_set || announce(self)) && retire(self, whole_set ? self->writer->pending : NULL) &&
-        place(self) && flush_folder(self->folder) && (!whole_set || withdraw(self)))
+        place(self) && ldr_folder_flush(self->folder) && (!whole_set || withdraw(self)))
         return LDR_OK;
     ldr_status status = ldr_write_failure(self->writer->staging.folder, error);
     if (!undo(self))
@@ -98,7 +94,7 @@ static ldr_status replace_file(publisher *self, ldr_error *error) {
     bool placed = self->earlier.count > 0
                       ? renameat(self->new_folder, file->name, self->folder, file->name) == 0
                       : place(self);
-    if (placed && retire(self, file->name) && flush_folder(self->folder))
+    if (placed && retire(self, file->name) && ldr_folder_flush(self->folder))
         return LDR_OK;
     ldr_status status = ldr_write_failure(file->path, error);
     undo(self);
@@ -108,14 +104,20 @@ static ldr_status replace_file(publisher *self, ldr_error *error) {
 static ldr_status publish(publisher *self, ldr_error *error) {
     const ldr_staging *staging = &self->writer->staging;
     /* The folder may have changed while the files were written. */
-    LDR_TRY(ldr_find_earlier(self->writer, &self->earlier, error));
+    LDR_TRY(ldr_find_earlier(self->writer, LDR_OWN_RANKS, &self->earlier, error));
     bool whole_set = self->writer->job->manifest->rank < 0;
     bool replaces_others = false;
     for (size_t i = 0; i < self->earlier.count; i++)
         replaces_others |= !ldr_equal(self->earlier.items[i], staging->files.items[0].name);
-    if (staging->files.count == 1 && !(whole_set && replaces_others))
-        return replace_file(self, error);
-    return replace_set(self, whole_set, error);
+    bool in_steps = !whole_set && self->writer->job->settings->force;
+    if (in_steps)
+        LDR_TRY(ldr_keep_earlier(self->writer, self->folder, error));
+    ldr_status status = staging->files.count == 1 && !(whole_set && replaces_others)
+                            ? replace_file(self, error)
+                            : replace_set(self, whole_set, error);
+    if (in_steps)
+        ldr_release_earlier(self->writer, self->folder);
+    return status;
 }
 
 ldr_status ldr_publish(ldr_writer *writer, ldr_error *error) {

@@ -34,6 +34,10 @@ int ldr_folder_lock(const char *folder) {
     return descriptor;
 }
 
+bool ldr_folder_flush(int folder) {
+    return fsync(folder) == 0 || errno == EINVAL;
+}
+
 /* Takes no heap memory, unlike nftw, since that may be what ran out. It follows no link. */
 static void remove_below(int parent, const char *name, int levels) {
     if (unlinkat(parent, name, 0) == 0 || levels == 0)

@@ -41,6 +41,8 @@ void ldr_staging_close(ldr_staging *staging);
 /* Takes turns with this machine's other exports into that folder, where the file system has
  * locks. Gives a descriptor to close, or -1 if the folder cannot be opened. */
 int ldr_folder_lock(const char *folder);
+/* Waits until the folder's names are on the disk. If it fails, errno says why. */
+bool ldr_folder_flush(int folder);
 /* Fails with errno as the reason that `path` could not be written. */
 ldr_status ldr_write_failure(const char *path, ldr_error *error);
 

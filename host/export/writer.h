@@ -40,6 +40,7 @@ typedef struct ldr_writer {
     ldr_staging staging; /* its arena serves the whole export */
     const char *prefix;  /* of Paddle's files; else NULL */
     const char *pending; /* the name of the pending folder */
+    const char *kept;    /* and of the one that keeps an earlier export while ranks replace it */
 
     ldr_slot *slots;
     size_t slot_count;
@@ -78,9 +79,15 @@ ldr_status ldr_write_json_file(ldr_writer *writer, size_t file, json_t *value, l
 
 typedef LDR_LIST(const char *) ldr_names;
 
+typedef enum ldr_reach { LDR_OWN_RANKS, LDR_EVERY_RANK } ldr_reach;
+
 /* Lists what is in the folder and must go, in the order to remove it. Fails if anything must go
  * without `force`, or if it belongs to the source. The caller frees the list. */
-ldr_status ldr_find_earlier(ldr_writer *writer, ldr_names *earlier, ldr_error *error);
+ldr_status ldr_find_earlier(ldr_writer *writer, ldr_reach reach, ldr_names *earlier,
+                            ldr_error *error);
+/* For a process that writes one rank: before it changes `folder`, and after. */
+ldr_status ldr_keep_earlier(ldr_writer *writer, int folder, ldr_error *error);
+void ldr_release_earlier(ldr_writer *writer, int folder);
 /* Puts the flushed files in the place of the earlier ones. */
 ldr_status ldr_publish(ldr_writer *writer, ldr_error *error);
 

@@ -29,6 +29,16 @@ static ldr_status add_weights(ldr_checkpoint *checkpoint, const ldr_warnings *wa
     return ldr_add_weights_file(checkpoint, path, 0, warnings, error);
 }
 
+static ldr_status find_weights(ldr_checkpoint *checkpoint, const char *path,
+                               const ldr_warnings *warnings, ldr_error *error) {
+    LDR_TRY(ldr_paddle_open_set(checkpoint, path, warnings, error));
+    if (checkpoint->format)
+        return LDR_OK;
+    LDR_TRY(ldr_locate(checkpoint, path, error));
+    LDR_TRY(add_weights(checkpoint, warnings, error));
+    return ldr_export_finish(checkpoint, warnings, error);
+}
+
 static ldr_status find_config(ldr_checkpoint *checkpoint, ldr_error *error) {
     static const char *const names[] = {"config.json", "params.json"};
     /* Some folders hold a model twice, and then params.json goes with the consolidated files. */
@@ -65,12 +75,10 @@ static ldr_status read_config(ldr_checkpoint *checkpoint, ldr_error *error) {
 ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
                                ldr_checkpoint *checkpoint, ldr_error *error) {
     *checkpoint = (ldr_checkpoint){.files = files, .weights_prefix = "", .shard_count = 1};
-    LDR_TRY(ldr_paddle_open_set(checkpoint, path, warnings, error));
-    if (!checkpoint->format) {
-        LDR_TRY(ldr_locate(checkpoint, path, error));
-        LDR_TRY(add_weights(checkpoint, warnings, error));
-        LDR_TRY(ldr_export_finish(checkpoint, warnings, error));
-    }
+    ldr_status status = find_weights(checkpoint, path, warnings, error);
+    if (status == LDR_ERROR_MODEL || status == LDR_ERROR_NOT_FOUND)
+        ldr_export_mention_kept(checkpoint, error);
+    LDR_TRY(status);
     /* A config.json does not describe Paddle's files, whose linear weights are transposed. */
     bool paddle = checkpoint->format && ldr_equal(checkpoint->format, LDR_PADDLE_FORMAT);
     if (!checkpoint->config && !paddle)

@@ -25,6 +25,8 @@
 /* While an export replaces another, this folder inside theirs holds all of the new one. For
  * Paddle's files, a dash and their prefix follow. */
 #define LDR_PENDING_FOLDER ".loader-pending"
+/* While separate ranks replace an export, this one holds all of the earlier export. Likewise. */
+#define LDR_KEPT_FOLDER ".loader-earlier"
 
 /* LDR_KEY_SHAPES is the sum of this over a file's tensors, so their order does not matter. */
 uint64_t ldr_shape_digest(const char *name, const int64_t *shape, int ndim);

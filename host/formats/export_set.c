@@ -6,6 +6,7 @@
 #include "host/formats/safetensors.h"
 #include "host/formats/stored.h"
 
+#include <dirent.h>
 #include <stdlib.h>
 
 ldr_status ldr_export_add_file(ldr_checkpoint *checkpoint, const ldr_source *source, int shard,
@@ -37,6 +38,19 @@ ldr_status ldr_export_follow_pending(ldr_checkpoint *checkpoint, const char *nam
     }
     free(folder.names.items);
     return status;
+}
+
+void ldr_export_mention_kept(const ldr_checkpoint *checkpoint, ldr_error *error) {
+    DIR *listing = checkpoint->folder ? opendir(checkpoint->folder) : NULL;
+    if (!listing)
+        return;
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        if (ldr_starts_with(entry->d_name, LDR_KEPT_FOLDER))
+            ldr_error_append(error,
+                             ". Not all ranks of the last export finished; the one that they were "
+                             "replacing is whole in %s/%s",
+                             checkpoint->folder, entry->d_name);
+    closedir(listing);
 }
 
 ldr_status ldr_require_all(const char *path, const char *thing, const bool *present, int count,

@@ -11,6 +11,8 @@ ldr_status ldr_export_add_file(ldr_checkpoint *checkpoint, const ldr_source *sou
  * is that of its pending folder. */
 ldr_status ldr_export_follow_pending(ldr_checkpoint *checkpoint, const char *name,
                                      const ldr_warnings *warnings, ldr_error *error);
+/* Adds to the reason that checkpoint->folder did not open, if it keeps an earlier export. */
+void ldr_export_mention_kept(const ldr_checkpoint *checkpoint, ldr_error *error);
 /* Adds the rank files of checkpoint->folder. Leaves the format NULL if it has none of ours, or has
  * a whole model. */
 ldr_status ldr_export_find_ranks(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,

@@ -171,6 +171,68 @@ START_TEST(a_second_kill_still_leaves_a_whole_export) {
 }
 END_TEST
 
+static const struct {
+    test_export earlier, later;
+} rank_by_rank[] = {
+    {{.tp = 3}, {.tp = 3}},
+    {{.tp = 2, .pp = 2}, {.tp = 2}},
+    {{.tp = 2}, {.tp = 3}},
+    {{WHOLE_HF, .max_shard_size = 100}, {.tp = 2}},
+    {{.paddle = true, .tp = 2}, {.paddle = true, .tp = 2}},
+};
+
+static test_export as_rank(test_export what, int rank, int seed) {
+    what.one_rank = true;
+    what.rank = rank;
+    return forced(what, seed);
+}
+
+/* The seed of the export in that folder, or else of the one that its refusal points to. */
+static int surviving_seed(const char *out) {
+    const ldr_checkpoint *checkpoint;
+    if (open_test_checkpoint(out, &checkpoint) == LDR_OK && checkpoint->exported.layout)
+        return assert_one_seed(checkpoint);
+    assert_contains(test_error.message, "is whole in ");
+    return seed_in(text_of("%s", strrchr(test_error.message, ' ') + 1));
+}
+
+START_TEST(a_job_of_separate_ranks_that_dies_leaves_the_earlier_export) {
+    test_export later = rank_by_rank[_i].later;
+    const char *clean = new_folder();
+    assert_ok(run_test_export(clean, later));
+    for (int dying = 0; dying < later.tp; dying++)
+        for (int call = 1, killed = true; killed; call++) {
+            const char *out = new_folder();
+            assert_ok(run_test_export(out, forced(rank_by_rank[_i].earlier, 1)));
+            for (int rank = 0; rank < dying; rank++)
+                assert_ok(run_test_export(out, as_rank(later, rank, 2)));
+            killed = kill_at(call, out, as_rank(later, dying, 2));
+            int seed = surviving_seed(out);
+            ck_assert(dying < later.tp - 1 ? seed == 1 : killed || seed == 2);
+            /* A second job that dies loses no more, and one that finishes tidies up. */
+            for (int rank = 0; rank < later.tp; rank++) {
+                assert_ok(run_test_export(out, as_rank(later, rank, 3)));
+                ck_assert_int_eq(surviving_seed(out), rank < later.tp - 1 ? seed : 3);
+            }
+            ck_assert_str_eq(folder_listing(out), folder_listing(clean));
+        }
+}
+END_TEST
+
+START_TEST(a_kept_export_goes_only_by_force_and_never_as_a_source) {
+    const char *kept = "out/.loader-earlier/rank-00000.safetensors";
+    assert_ok(EXPORT("out", .tp = 2, .seed = 1));
+    assert_ok(run_test_export("out", as_rank((test_export){.tp = 2}, 0, 2)));
+    assert_fails(EXPORT("out", .seed = 3), LDR_ERROR_IO, ".loader-earlier");
+    assert_fails(EXPORT("out", .force = true, .source = kept), LDR_ERROR_IO, "its own source");
+    assert_fails(run_test_export("out", as_rank((test_export){.tp = 2, .source = kept}, 1, 2)),
+                 LDR_ERROR_IO, "its own source");
+    ck_assert_int_eq(surviving_seed("out"), 1);
+    assert_ok(EXPORT("out", .seed = 3, .force = true));
+    ck_assert_str_eq(folder_listing("out"), "model.safetensors");
+}
+END_TEST
+
 START_TEST(a_full_disk_leaves_the_folder_as_it_was) {
     size_t row = (size_t)_i / 2;
     simple_file_system = _i % 2;
@@ -273,6 +335,9 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, a_kill_leaves_the_earlier_export_or_the_new_one, 0, count);
     tcase_add_loop_test(tests, a_kill_in_a_new_folder_leaves_all_or_nothing, 0, count);
     tcase_add_test(tests, a_second_kill_still_leaves_a_whole_export);
+    tcase_add_loop_test(tests, a_job_of_separate_ranks_that_dies_leaves_the_earlier_export, 0,
+                        LDR_COUNT(rank_by_rank));
+    tcase_add_test(tests, a_kept_export_goes_only_by_force_and_never_as_a_source);
     tcase_add_loop_test(tests, a_full_disk_leaves_the_folder_as_it_was, 0, 2 * count);
     tcase_add_loop_test(tests, a_full_disk_leaves_no_new_folder, 0, count);
 }

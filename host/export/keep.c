@@ -1,0 +1,79 @@
+/* Ranks that are separate processes replace a set file by file, and their job may die half-way.
+ * So the first to come links the earlier export into a hidden folder, and the one that completes
+ * the new set removes that. They may be on different machines, where locks do not reach. */
+#include "host/export/writer.h"
+#include "host/formats/checkpoint.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+static ldr_status holds_an_export(ldr_writer *writer, const char *folder, bool *whole,
+                                  ldr_error *error) {
+    const char *path = ldr_arena_format(&writer->staging.arena, "%s/%s", folder,
+                                        writer->prefix ? writer->prefix : "");
+    if (!path)
+        return ldr_out_of_memory(error);
+    ldr_files files = {0};
+    ldr_checkpoint checkpoint;
+    ldr_status status = ldr_checkpoint_open(&files, path, NULL, &checkpoint, NULL);
+    *whole = status == LDR_OK && checkpoint.exported.layout != LDR_LAYOUT_UNSET;
+    ldr_checkpoint_close(&checkpoint);
+    ldr_files_close(&files);
+    return status == LDR_ERROR_MEMORY ? ldr_out_of_memory(error) : LDR_OK;
+}
+
+/* Leaves out what cannot be linked: a folder, a file that another rank has just removed, or all of
+ * them on a file system without links. */
+static ldr_status link_set(ldr_writer *writer, int folder, const char *copy, ldr_error *error) {
+    ldr_names names = {0};
+    int target = mkdir(copy, 0777) == 0 ? open(copy, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
+    ldr_status status = target >= 0 ? ldr_find_earlier(writer, LDR_EVERY_RANK, &names, error)
+                                    : ldr_write_failure(writer->staging.folder, error);
+    for (size_t i = 0; status == LDR_OK && i < names.count; i++)
+        if (linkat(folder, names.items[i], target, names.items[i], 0) != 0 &&
+            (errno == ENOSPC || errno == EDQUOT || errno == EIO))
+            status = ldr_write_failure(writer->staging.folder, error);
+    if (status == LDR_OK && !ldr_folder_flush(target))
+        status = ldr_write_failure(writer->staging.folder, error);
+    if (target >= 0)
+        close(target);
+    free(names.items);
+    return status;
+}
+
+/* The work folder is deleted at the end, with all that was moved into it. */
+static bool discard_kept(ldr_writer *writer, int folder, const char *as) {
+    const char *path = ldr_arena_format(&writer->staging.arena, "%s/%s", writer->staging.work, as);
+    return path && (renameat(folder, writer->kept, AT_FDCWD, path) == 0 || errno == ENOENT);
+}
+
+ldr_status ldr_keep_earlier(ldr_writer *writer, int folder, ldr_error *error) {
+    ldr_staging *staging = &writer->staging;
+    const char *copy = ldr_arena_format(&staging->arena, "%s/kept", staging->work);
+    bool whole = false;
+    if (!copy)
+        return ldr_out_of_memory(error);
+    LDR_TRY(holds_an_export(writer, staging->folder, &whole, error));
+    if (!whole)
+        return LDR_OK;
+    LDR_TRY(link_set(writer, folder, copy, error));
+    /* Another machine may have begun meanwhile. It has then kept the set itself. */
+    LDR_TRY(holds_an_export(writer, copy, &whole, error));
+    if (!whole || renameat2(AT_FDCWD, copy, folder, writer->kept, RENAME_EXCHANGE) == 0)
+        return LDR_OK;
+    bool kept = discard_kept(writer, folder, "outdated") &&
+                (renameat(AT_FDCWD, copy, folder, writer->kept) == 0 || errno == ENOTEMPTY ||
+                 errno == EEXIST);
+    return kept && ldr_folder_flush(folder) ? LDR_OK : ldr_write_failure(staging->folder, error);
+}
+
+void ldr_release_earlier(ldr_writer *writer, int folder) {
+    bool whole = false;
+    if (faccessat(folder, writer->kept, F_OK, AT_SYMLINK_NOFOLLOW) == 0 &&
+        holds_an_export(writer, writer->staging.folder, &whole, NULL) == LDR_OK && whole)
+        discard_kept(writer, folder, "replaced");
+}
