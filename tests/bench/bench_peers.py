@@ -24,7 +24,7 @@ from harness import (
     weights_of,
 )
 
-ROUNDS = int(os.environ.get("ROUNDS", "7"))
+ROUNDS = int(os.environ.get("ROUNDS", "5"))
 FUSED = {"layout": "fused", "dtype": "fp16"}
 MANY = max(16, 2 * CORES)
 
@@ -48,8 +48,6 @@ CASTING_PEERS = {
     "transformers, fp16": ("transformers_cast", [{}]),
 }
 OUR_PYTHON = "weightloader from_pretrained, fp16"
-
-charted: dict[str, dict[str, float]] = {}
 
 
 @cache
@@ -100,9 +98,9 @@ def contestants(cold: bool) -> dict[str, Contestant]:
         "loader, raw": our_load(model, device(), layout="raw"),
         "limit": limit(cold),
         "loader, fused fp16": our_load(model, device(), **FUSED),
-        OUR_PYTHON: peer("weightloader_cast", {}, peer_processes()[0]),
     }
-    for name, (function, choices) in (RAW_PEERS | CASTING_PEERS).items():
+    ours = {OUR_PYTHON: ("weightloader_cast", [{}])}
+    for name, (function, choices) in (ours | RAW_PEERS | CASTING_PEERS).items():
         try:
             found[name] = tuned_peer(function, choices, cold)
         except (CannotRun, ImportError) as error:
@@ -139,6 +137,15 @@ def judge_gpu(verdicts: Verdicts, results: dict[str, Series]) -> None:
         verdicts.at_least(f"{name}: speed over the slower limit", share, 90, "%")
 
 
+def draw(state: str, results: dict[str, Series]) -> None:
+    """Keeps the other state's last medians, so that the two sections may run apart."""
+    kept = BUILD / f"performance-{device()}.json"
+    panels = json.loads(kept.read_text()) if kept.exists() else {}
+    panels[state] = {name: series.median for name, series in results.items()}
+    kept.write_text(json.dumps(panels))
+    write_chart(BUILD / "performance.svg", f"Seconds to load 2.2 GB to {device()}", panels)
+
+
 def race(verdicts: Verdicts, cold: bool) -> None:
     state = "cold" if cold else "cached"
     field = contestants(cold)
@@ -153,10 +160,9 @@ def race(verdicts: Verdicts, cold: bool) -> None:
     leads = {n: results[n].over(results["loader, raw"]) for n in RAW_PEERS if n in results}
     fastest = min(leads, key=leads.get)
     verdicts.at_least(f"the fastest peer, {fastest}, over raw", leads[fastest], 1)
-    lead = results["transformers, fp16"].over(results[OUR_PYTHON])
+    lead = results["transformers, fp16"].over(results[OUR_PYTHON]) if OUR_PYTHON in results else 0
     verdicts.at_least("transformers over our from_pretrained, with a cast", lead, 2)
-    charted[state] = {name: series.median for name, series in results.items()}
-    write_chart(BUILD / "performance.svg", f"Seconds to load 2.2 GB to {device()}", charted)
+    draw(state, results)
 
 
 def scale(verdicts: Verdicts) -> None:

@@ -72,3 +72,4 @@ def main():
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # some peers complain when the interpreter shuts down
