@@ -2,7 +2,7 @@
 #include "kernels/float_mode.h"
 #include "kernels/steps.h"
 
-enum { TILE_ELEMENTS = LDR_TILE_ROWS * LDR_TILE_COLUMNS, WIDE_COLUMNS = 1024 };
+enum { TILE_ELEMENTS = LDR_TILE_ROWS * LDR_TILE_COLUMNS, WIDE_COLUMNS = 4096 };
 
 typedef struct workspace {
     const ldr_steps *steps;

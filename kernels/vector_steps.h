@@ -7,7 +7,13 @@
 #define VECTOR_BYTES ((int64_t)sizeof(vector))
 #define FLOATS (VECTOR_BYTES / 4)
 
-enum { LANE_BYTES = 16, LANES_PER_LINE = LDR_LINE_BYTES / LANE_BYTES };
+enum {
+    LANE_BYTES = 16,
+    LANES_PER_LINE = LDR_LINE_BYTES / LANE_BYTES,
+    /* A transpose reads this many lines of a row at a time, enough for the prefetcher to help. */
+    STRIP_LINES = 4,
+    BAND_BYTES = LDR_TRANSPOSE_ROWS * LDR_LINE_BYTES
+};
 
 typedef uint32_t words __attribute__((vector_size(sizeof(vector))));
 typedef uint16_t halfwords __attribute__((vector_size(sizeof(vector))));
@@ -153,49 +159,71 @@ INLINED void transpose_squares(conversion *how, const char *in, int64_t pitch, i
         store(out + i * LDR_LINE_BYTES, lines[i]);
 }
 
-/* Writes one column of a strip of transposed squares as a row of the destination. Lines that are
- * written whole stream past the cache, which saves reading each from memory first. */
-INLINED void write_column(const char *strip, uint64_t column, uint64_t n, char *out, int64_t bytes,
-                          bool streaming) {
+/* Transposed squares that wait to be written. Each column of theirs is a row of the destination. */
+typedef struct backlog {
+    const char *bands; /* each is one cache line wide */
+    uint64_t column, columns;
+    char *row, *out;
+    const char *lanes;
+    int64_t row_bytes, out_pitch;
+    bool streaming;
+} backlog;
+
+/* Lines that are written whole stream past the cache, which saves reading each from memory. */
+INLINED void write_line(backlog *next, uint64_t n) {
     const int64_t pitch = (int64_t)n * LDR_LINE_BYTES;
-    const char *lanes = strip + column % n * LDR_LINE_BYTES + column / n * LANE_BYTES;
-    for (const char *end = out + bytes; out < end;) {
-        LDR_UNROLLED
-        for (int64_t part = 0; part < LDR_LINE_BYTES / VECTOR_BYTES; part++) {
-            if (streaming)
-                stream(out, load_lanes(lanes, pitch));
-            else
-                store(out, load_lanes(lanes, pitch));
-            out += VECTOR_BYTES;
-            lanes += VECTOR_BYTES / LANE_BYTES * pitch;
-        }
+    LDR_UNROLLED
+    for (int64_t part = 0; part < LDR_LINE_BYTES / VECTOR_BYTES; part++) {
+        if (next->streaming)
+            stream(next->out, load_lanes(next->lanes, pitch));
+        else
+            store(next->out, load_lanes(next->lanes, pitch));
+        next->out += VECTOR_BYTES;
+        next->lanes += VECTOR_BYTES / LANE_BYTES * pitch;
     }
+    if (next->out < next->row + next->row_bytes)
+        return;
+    const uint64_t column = ++next->column, lane = column / n;
+    next->out = next->row += next->out_pitch;
+    next->lanes = next->bands + lane / LANES_PER_LINE * BAND_BYTES + column % n * LDR_LINE_BYTES +
+                  lane % LANES_PER_LINE * LANE_BYTES;
 }
 
-/* Goes by strips one cache line wide, so that no source line is fetched twice, whatever its pitch
- * does to the cache. One strip is written out bit by bit while the next is converted: each alone
- * would leave either the memory or the vector units idle. */
+/* Goes by strips of whole cache lines, so that no source line is fetched twice, whatever its pitch
+ * does to the cache. For each square that it converts, it writes as much of the strip before:
+ * either alone would leave the memory or the vector units idle. */
 INLINED bool transpose_strips(const ldr_copy *tile, const ldr_tile_update *update, ldr_element from,
                               ldr_element to) {
-    const int64_t bytes = ldr_element_bytes(to), n = LANE_BYTES / bytes, width = n * LANES_PER_LINE;
+    const int64_t bytes = ldr_element_bytes(to), n = LANE_BYTES / bytes;
+    const int64_t width = (update ? 1 : STRIP_LINES) * LDR_LINE_BYTES / bytes;
     const int64_t rows = tile->rows, columns = tile->columns;
     const int64_t in_pitch = tile->source_strides.row * ldr_element_bytes(from);
-    const int64_t out_pitch = tile->destination_strides.column * bytes;
     const char *source = tile->source;
-    char *out = tile->destination;
-    const bool streaming = ((uintptr_t)out | (uintptr_t)out_pitch) % LDR_LINE_BYTES == 0;
-    LDR_LINE_ALIGNED char strips[2][LDR_TRANSPOSE_ROWS * LDR_LINE_BYTES];
+    backlog next = {.row = tile->destination,
+                    .out = tile->destination,
+                    .row_bytes = rows * bytes,
+                    .out_pitch = tile->destination_strides.column * bytes};
+    next.streaming = ((uintptr_t)next.out | (uintptr_t)next.out_pitch) % LDR_LINE_BYTES == 0;
+    LDR_LINE_ALIGNED char strips[2][STRIP_LINES * BAND_BYTES];
     conversion how = {from, to, update, {0}};
-    for (int64_t column = 0, turn = 0; column <= columns; column += width, turn ^= 1) {
-        int64_t written = column ? 0 : width;
-        for (int64_t row = 0; row < rows; row += n) {
-            for (int64_t part = 0; column < columns && part < LDR_LINE_BYTES; part += VECTOR_BYTES)
-                transpose_squares(&how, source + row * in_pitch, in_pitch, row,
-                                  column + part / bytes,
-                                  strips[turn] + row * LDR_LINE_BYTES + part);
-            for (; written * rows < (row + n) * width; written++, out += out_pitch)
-                write_column(strips[!turn], written, n, out, rows * bytes, streaming);
-        }
+    for (int64_t column = 0, turn = 0; column < columns + width; column += width, turn ^= 1) {
+        const int64_t left = columns - column, taken = left < width ? left : width;
+        for (int64_t row = 0; row < rows; row += n)
+            for (int64_t at = 0; at < taken * bytes; at += VECTOR_BYTES) {
+                char *band = strips[turn] + at / LDR_LINE_BYTES * BAND_BYTES;
+                transpose_squares(&how, source + row * in_pitch, in_pitch, row, column + at / bytes,
+                                  band + row * LDR_LINE_BYTES + at % LDR_LINE_BYTES);
+                if (!column)
+                    continue;
+                LDR_UNROLLED
+                for (int64_t line = 0; line < n * VECTOR_BYTES / LDR_LINE_BYTES; line++)
+                    write_line(&next, n);
+            }
+        while (next.column < next.columns)
+            write_line(&next, n);
+        next.bands = next.lanes = strips[turn];
+        next.column = 0;
+        next.columns = taken;
     }
     return all_finite(&how);
 }

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 
 enum {
-    /* Transposed, this many rows of 16-bit values fill two cache lines of the target. */
-    ROW_MULTIPLE = 64,
+    /* Transposed, this many rows of 16-bit values fill four cache lines of the target. */
+    ROW_MULTIPLE = 128,
     /* Unwanted bytes that a chunk reads through, between one transfer and the next. */
     MAX_GAP = 4096,
     /* Bounds a chunk's list when tensors are tiny. Transfers that share bytes may exceed it. */

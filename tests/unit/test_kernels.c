@@ -102,7 +102,7 @@ END_TEST
 START_TEST(update_follows_its_formula) {
     const float source[] = {1, 2, 3, 4}, rows[] = {1, 2, 3, 4}, columns[] = {5, 6, 0, 7, 8};
     const float row_gains[] = {1, 2}, column_gains[] = {-1, 0.5F};
-    float result[4];
+    float result[4] = {0};
     ldr_copy copy = matrix(source, 2, 2, F32, F32);
     copy.destination = result;
     copy.update = (ldr_update){2, rows, columns, 2, 3, row_gains, column_gains, 0.5F};
@@ -185,7 +185,7 @@ START_TEST(long_rows_match_the_reference) {
 END_TEST
 
 START_TEST(wide_transposes_match_the_reference) {
-    enum { ROWS = 192, COLUMNS = 1100 };
+    enum { ROWS = 192, COLUMNS = 4300 };
     static float source[ROWS * COLUMNS];
     uint64_t seed = 1;
     fill_with_floats(&seed, source, sizeof source, _i % 2 ? 20000 : 0);
@@ -193,6 +193,20 @@ START_TEST(wide_transposes_match_the_reference) {
     copy.destination_strides = (ldr_strides){1, ROWS};
     compare_with_reference(copy, 0, "aligned");
     compare_with_reference(copy, 12, "misaligned");
+}
+END_TEST
+
+START_TEST(transposes_end_anywhere_in_a_strip) {
+    enum { ROWS = 160, COLUMNS = 304 };
+    static float source[ROWS * COLUMNS];
+    uint64_t seed = 1;
+    fill_with_floats(&seed, source, sizeof source, 0);
+    for (int64_t rows = 16; rows <= ROWS; rows += 48)
+        for (int64_t columns = 16; columns <= COLUMNS; columns += 16) {
+            ldr_copy copy = matrix(source, rows, columns, _i % 3, _i / 3);
+            copy.destination_strides = (ldr_strides){1, ROWS};
+            compare_with_reference(copy, 0, text_of("%d by %d", (int)rows, (int)columns));
+        }
 }
 END_TEST
 
@@ -230,5 +244,6 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, random_copies_match_the_reference);
     tcase_add_test(tests, long_rows_match_the_reference);
     tcase_add_loop_test(tests, wide_transposes_match_the_reference, 0, 9);
+    tcase_add_loop_test(tests, transposes_end_anywhere_in_a_strip, 0, 9);
     tcase_add_loop_test(tests, the_callers_float_mode_changes_nothing, F16, F32 + 1);
 }
