@@ -15,7 +15,8 @@ enum {
     MIN_PROBED_BYTES = 8 << 20,
     PROBES = 15,
     /* After this many reads in a row that slept, storage is the limit whatever the probe said. */
-    STALLS_TO_DEEPEN = 3
+    STALLS_TO_DEEPEN = 3,
+    MAX_BATCH = 32
 };
 #define STALL_SECONDS 0.001
 
@@ -23,6 +24,13 @@ typedef struct planned_source {
     const ldr_source *source;
     bool cold;
 } planned_source;
+
+/* Consecutive chunks for one thread. */
+typedef struct batch {
+    ldr_chunk chunks[MAX_BATCH];
+    size_t count, done;
+    bool direct;
+} batch;
 
 typedef struct stream {
     ldr_pipeline *pipeline;
@@ -35,6 +43,7 @@ typedef struct stream {
     uv_mutex_t lock; /* for all below */
     ldr_schedule schedule;
     size_t source_at;
+    uint64_t scheduled_bytes;
     size_t free_slots[LDR_MAX_READERS + LDR_SPARE_SLOTS], taken, returned; /* a queue */
     ldr_profile profile;                                                   /* summed over threads */
     size_t threads;
@@ -82,10 +91,14 @@ static uint64_t window(stream *run) {
 
 static uint64_t next_window(stream *run) {
     const ldr_schedule *schedule = &run->schedule;
-    uint64_t usual = window(run), in_place = 0;
-    if (usual == CACHED_WINDOW && schedule->first < schedule->count)
-        in_place = ldr_in_place_window(run->outputs, &schedule->transfers[schedule->first]);
-    return in_place ? in_place : usual;
+    uint64_t usual = window(run);
+    if (usual != CACHED_WINDOW || schedule->first == schedule->count)
+        return usual;
+    const ldr_transfer *leading = &schedule->transfers[schedule->first];
+    uint64_t in_place = ldr_in_place_window(run->outputs, leading);
+    uint64_t wanted = in_place ? in_place : usual, rest = ldr_source_span(&leading->copy);
+    /* A chunk that ends with its tensor lets a batch end there. */
+    return rest >= CACHED_WINDOW / 16 ? LDR_MIN(wanted, rest) : wanted;
 }
 
 static bool reads_directly(stream *run, const ldr_chunk *chunk) {
@@ -121,15 +134,43 @@ static void change_slot(stream *run, ldr_worker *worker) {
     worker->buffer = pipeline->ring + worker->slot * pipeline->slot_bytes;
 }
 
-static ldr_status do_next_chunk(stream *run, ldr_worker *worker, ldr_error *error) {
-    uv_mutex_lock(&run->lock);
-    bool scheduled = ldr_schedule_next(&run->schedule, next_window(run), &worker->chunk);
-    bool direct = worker->chunk.source && reads_directly(run, &worker->chunk);
-    change_slot(run, worker);
-    uv_mutex_unlock(&run->lock);
-    if (!scheduled)
-        return ldr_out_of_memory(error);
-    return worker->chunk.source ? ldr_worker_do_chunk(worker, direct, error) : LDR_OK;
+/* Threads that fill the same pages wait for each other's page faults. So from the page cache, a
+ * thread takes the rest of a tensor, as long as the others have enough left. */
+static bool takes_more(stream *run, const batch *taken) {
+    uint64_t left = run->bytes - LDR_MIN(run->scheduled_bytes, run->bytes);
+    return !atomic_load(&run->deep) && !run->outputs->uploader && taken->count < MAX_BATCH &&
+           run->schedule.first < run->schedule.admitted &&
+           taken->count * window(run) * run->pipeline->cores < left;
+}
+
+static bool take_batch(stream *run, batch *taken) {
+    taken->count = taken->done = 0;
+    do {
+        ldr_chunk *chunk = &taken->chunks[taken->count];
+        if (!ldr_schedule_next(&run->schedule, next_window(run), chunk))
+            return false;
+        if (!chunk->source)
+            break;
+        run->scheduled_bytes += chunk->length;
+        taken->direct = reads_directly(run, chunk);
+        taken->count++;
+    } while (takes_more(run, taken));
+    return true;
+}
+
+/* Leaves the batch empty once the schedule has no more. */
+static ldr_status do_next_chunk(stream *run, ldr_worker *worker, batch *taken, ldr_error *error) {
+    if (taken->done == taken->count) {
+        uv_mutex_lock(&run->lock);
+        bool scheduled = take_batch(run, taken);
+        change_slot(run, worker);
+        uv_mutex_unlock(&run->lock);
+        if (!scheduled)
+            return ldr_out_of_memory(error);
+    }
+    if (!taken->count)
+        return LDR_OK;
+    return ldr_worker_do_chunk(worker, &taken->chunks[taken->done++], taken->direct, error);
 }
 
 typedef struct stall_count {
@@ -165,17 +206,20 @@ static void retire(stream *run, ldr_worker *worker) {
 static void work(void *context, ldr_readers *readers) {
     stream *run = context;
     ldr_worker worker = {.outputs = run->outputs};
+    batch taken = {0};
     stall_count stalls = {0};
     ldr_error error;
     do {
-        ldr_status status = do_next_chunk(run, &worker, &error);
+        ldr_status status = do_next_chunk(run, &worker, &taken, &error);
         if (status != LDR_OK)
             stop(run, status, &error);
         if (!atomic_load(&run->deep) && keeps_stalling(&stalls, &worker)) {
             atomic_store(&run->deep, true);
             ldr_readers_wake(readers);
         }
-    } while (worker.chunk.source && !atomic_load(&run->outputs->stopped));
+    } while (taken.count && !atomic_load(&run->outputs->stopped));
+    for (size_t i = 0; i < MAX_BATCH; i++)
+        free(taken.chunks[i].pieces.items);
     retire(run, &worker);
 }
 

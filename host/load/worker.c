@@ -29,16 +29,16 @@ static const ldr_target *target_of(const ldr_worker *worker, const ldr_transfer 
 
 static ldr_status read_buffered(ldr_worker *worker, uint64_t offset, void *buffer, uint64_t length,
                                 ldr_error *error) {
-    LDR_TRY(ldr_source_read(worker->chunk.source, offset, buffer, length, error));
-    if (ldr_source_is_file(worker->chunk.source))
+    LDR_TRY(ldr_source_read(worker->chunk->source, offset, buffer, length, error));
+    if (ldr_source_is_file(worker->chunk->source))
         worker->profile.bytes[LDR_STAGE_READ] += length;
     return LDR_OK;
 }
 
 static void prepare_pages(ldr_worker *worker) {
     uint64_t faulted = 0;
-    for (size_t i = 0; i < worker->chunk.pieces.count; i++) {
-        const ldr_transfer *piece = &worker->chunk.pieces.items[i];
+    for (size_t i = 0; i < worker->chunk->pieces.count; i++) {
+        const ldr_transfer *piece = &worker->chunk->pieces.items[i];
         if (target_of(worker, piece)->device == LDR_HOST)
             faulted += ldr_pages_prepare(&worker->outputs->pages, target_of(worker, piece),
                                          piece->target_offset, ldr_target_span(&piece->copy));
@@ -66,7 +66,7 @@ static uint64_t staging_offset(uint64_t offset) {
 
 /* Whether the chunk is large runs of bytes that each go, unchanged, to one place on the host. */
 static bool fits_in_place(const ldr_worker *worker) {
-    const ldr_chunk *chunk = &worker->chunk;
+    const ldr_chunk *chunk = worker->chunk;
     uint64_t end = chunk->offset;
     for (size_t i = 0; i < chunk->pieces.count; i++) {
         const ldr_transfer *piece = &chunk->pieces.items[i];
@@ -74,11 +74,11 @@ static bool fits_in_place(const ldr_worker *worker) {
             return false;
         end = piece->source_offset + ldr_source_span(&piece->copy);
     }
-    return chunk->wanted / chunk->pieces.count >= MIN_IN_PLACE_BYTES;
+    return chunk->wanted >= chunk->pieces.count * MIN_IN_PLACE_BYTES;
 }
 
 static ldr_status read_in_place(ldr_worker *worker, ldr_error *error) {
-    const ldr_chunk *chunk = &worker->chunk;
+    const ldr_chunk *chunk = worker->chunk;
     prepare_pages(worker);
     for (size_t i = 0; i < chunk->pieces.count; i++) {
         const ldr_transfer *piece = &chunk->pieces.items[i];
@@ -93,8 +93,8 @@ static ldr_status read_in_place(ldr_worker *worker, ldr_error *error) {
 /* Packs the wanted rows into the slot, and points the pieces at them. */
 static ldr_status read_rows(ldr_worker *worker, ldr_error *error) {
     char *next = worker->buffer;
-    for (size_t i = 0; i < worker->chunk.pieces.count; i++) {
-        ldr_transfer *piece = &worker->chunk.pieces.items[i];
+    for (size_t i = 0; i < worker->chunk->pieces.count; i++) {
+        ldr_transfer *piece = &worker->chunk->pieces.items[i];
         ldr_copy *copy = &piece->copy;
         int64_t element = ldr_element_bytes(copy->source_type);
         uint64_t span = ldr_row_span(copy), offset = piece->source_offset;
@@ -110,7 +110,7 @@ static ldr_status read_rows(ldr_worker *worker, ldr_error *error) {
 
 /* Reads the chunk's whole range into the slot, and points the pieces at it. */
 static ldr_status read_range(ldr_worker *worker, bool direct, ldr_error *error) {
-    const ldr_chunk *chunk = &worker->chunk;
+    const ldr_chunk *chunk = worker->chunk;
     uint64_t direct_bytes = 0;
     if (direct)
         LDR_TRY(ldr_direct_read(&worker->direct, chunk->source, chunk->offset, chunk->length,
@@ -131,8 +131,8 @@ static ldr_status read_range(ldr_worker *worker, bool direct, ldr_error *error) 
 static ldr_status upload_pieces(ldr_worker *worker, ldr_error *error) {
     uint64_t bytes = 0;
     worker->uploads.count = 0;
-    for (size_t i = 0; i < worker->chunk.pieces.count; i++) {
-        const ldr_transfer *piece = &worker->chunk.pieces.items[i];
+    for (size_t i = 0; i < worker->chunk->pieces.count; i++) {
+        const ldr_transfer *piece = &worker->chunk->pieces.items[i];
         ldr_upload upload = {piece->copy, target_of(worker, piece)->device, piece->target};
         if (upload.device == LDR_HOST)
             continue;
@@ -165,8 +165,8 @@ static uint64_t transform_piece(ldr_worker *worker, const ldr_transfer *piece) {
 static void transform_pieces(ldr_worker *worker) {
     uint64_t bytes = 0;
     prepare_pages(worker);
-    for (size_t i = 0; i < worker->chunk.pieces.count; i++) {
-        const ldr_transfer *piece = &worker->chunk.pieces.items[i];
+    for (size_t i = 0; i < worker->chunk->pieces.count; i++) {
+        const ldr_transfer *piece = &worker->chunk->pieces.items[i];
         if (target_of(worker, piece)->device == LDR_HOST)
             bytes += transform_piece(worker, piece);
     }
@@ -174,10 +174,12 @@ static void transform_pieces(ldr_worker *worker) {
     atomic_fetch_add(&worker->outputs->written, bytes);
 }
 
-ldr_status ldr_worker_do_chunk(ldr_worker *worker, bool direct, ldr_error *error) {
+ldr_status ldr_worker_do_chunk(ldr_worker *worker, ldr_chunk *chunk, bool direct,
+                               ldr_error *error) {
+    worker->chunk = chunk;
     worker->clock = uv_hrtime();
-    for (size_t i = 0; i < worker->chunk.pieces.count; i++) {
-        ldr_transfer *piece = &worker->chunk.pieces.items[i];
+    for (size_t i = 0; i < worker->chunk->pieces.count; i++) {
+        ldr_transfer *piece = &worker->chunk->pieces.items[i];
         piece->copy.destination = (char *)target_of(worker, piece)->data + piece->target_offset;
     }
     if (!direct && fits_in_place(worker))
@@ -186,7 +188,7 @@ ldr_status ldr_worker_do_chunk(ldr_worker *worker, bool direct, ldr_error *error
         LDR_TRY(ldr_uploader_reclaim(worker->outputs->uploader, worker->slot, error));
         end_stage(worker, LDR_STAGE_UPLOAD, 0);
     }
-    LDR_TRY(worker->chunk.gather ? read_rows(worker, error) : read_range(worker, direct, error));
+    LDR_TRY(worker->chunk->gather ? read_rows(worker, error) : read_range(worker, direct, error));
     end_stage(worker, LDR_STAGE_READ, 0);
     LDR_TRY(upload_pieces(worker, error));
     transform_pieces(worker);
@@ -195,6 +197,5 @@ ldr_status ldr_worker_do_chunk(ldr_worker *worker, bool direct, ldr_error *error
 
 void ldr_worker_release(ldr_worker *worker) {
     ldr_direct_close(&worker->direct);
-    free(worker->chunk.pieces.items);
     free(worker->uploads.items);
 }

@@ -21,7 +21,7 @@ typedef struct ldr_outputs {
 /* Start it zeroed but for `outputs`. */
 typedef struct ldr_worker {
     ldr_outputs *outputs;
-    ldr_chunk chunk;
+    ldr_chunk *chunk; /* the one that it is doing */
     size_t slot;
     char *buffer; /* the slot's memory: the schedule's capacity and two direct blocks */
     ldr_direct direct;
@@ -34,8 +34,8 @@ typedef struct ldr_worker {
  * the target's huge page: one thread then zeroes the page and fills it while it is cached.
  * Otherwise 0. */
 uint64_t ldr_in_place_window(const ldr_outputs *outputs, const ldr_transfer *transfer);
-/* Does the worker's chunk, whose pieces it rewrites. */
-ldr_status ldr_worker_do_chunk(ldr_worker *worker, bool direct, ldr_error *error);
+/* It rewrites the chunk's pieces. */
+ldr_status ldr_worker_do_chunk(ldr_worker *worker, ldr_chunk *chunk, bool direct, ldr_error *error);
 void ldr_worker_release(ldr_worker *worker);
 
 #endif
