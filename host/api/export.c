@@ -20,7 +20,7 @@ static ldr_status fill_bands(void *context, const ldr_band *bands, size_t count,
         return ldr_out_of_memory(error);
     uint64_t used = 0;
     for (size_t i = 0; i < count; i++) {
-        ldr_target target = {bands[i].data, bands[i].bytes, LDR_HOST, false};
+        ldr_target target = {.data = bands[i].data, .bytes = bands[i].bytes, .device = LDR_HOST};
         if (out->block.data && used + target.bytes <= out->block.bytes) {
             target.data = (char *)out->block.data + used;
             target.device = out->block.device;

@@ -60,9 +60,12 @@ static ldr_status fill_all(ldr_filler *filler, const ldr_tensors *tensors, ldr_p
     size_t count = 0;
     for (size_t i = 0; i < tensors->count; i++) {
         const ldr_tensor *tensor = &tensors->items[i];
+        ldr_target target = {.data = tensor->data,
+                             .bytes = tensor->bytes,
+                             .device = tensor->device,
+                             .shared = filler->settings->shareable};
         if (!tensor->alias_of)
-            requests[count++] =
-                (ldr_request){i, 0, {tensor->data, tensor->bytes, tensor->device, false}};
+            requests[count++] = (ldr_request){i, 0, target};
     }
     ldr_status status = ldr_fill(filler, requests, count, progress, error);
     free(requests);

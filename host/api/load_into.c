@@ -20,7 +20,8 @@ static ldr_status make_request(const ldr_model *model, const ldr_destination *de
         return ldr_fail(error, LDR_ERROR_USAGE, "the destination of %s names no device",
                         tensor->name);
     int device = (int)destination->device;
-    *request = (ldr_request){output, 0, {destination->data, tensor->bytes, device, false}};
+    *request = (ldr_request){
+        output, 0, {.data = destination->data, .bytes = tensor->bytes, .device = device}};
     if (tensor->bytes == 0)
         return LDR_OK;
     if (!destination->data || (uintptr_t)destination->data % (size_t)ldr_element_bytes(element))

@@ -44,7 +44,7 @@ ldr_status ldr_factors_want(ldr_factor_store *store, const ldr_pack *pack, ldr_e
 }
 
 static ldr_status add_target(pass *run, const float *data, size_t count, ldr_error *error) {
-    ldr_target target = {(void *)data, count * sizeof *data, LDR_HOST, false};
+    ldr_target target = {.data = (void *)data, .bytes = count * sizeof *data, .device = LDR_HOST};
     return LDR_PUSH(&run->targets, target) ? LDR_OK : ldr_out_of_memory(error);
 }
 

@@ -8,12 +8,26 @@
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23 /* Linux 5.14; older kernels refuse it, and the writes fault */
 #endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* Linux 6.1; older kernels refuse it, and the pages stay small */
+#endif
 
 enum { READY = 1, LOOK_AHEAD_PAGES = 64 };
 
 /* An entry holds the address of a page, with READY once that page is in. */
 static atomic_uintptr_t *entry_of(ldr_pages *pages, uintptr_t page) {
     return &pages->claims[page / LDR_HUGE_PAGE % LDR_COUNT(pages->claims)];
+}
+
+static void advise(uintptr_t start, size_t bytes, int advice) {
+    madvise((void *)start, bytes, advice); // NOLINT(performance-no-int-to-ptr)
+}
+
+/* Most systems give shared memory small pages, which are several times slower to fill and to map.
+ * A range that has one page can still be made a huge page on request. */
+static void make_huge(uintptr_t page, uintptr_t inside) {
+    advise(inside, 1, MADV_POPULATE_WRITE);
+    advise(page, LDR_HUGE_PAGE, MADV_COLLAPSE);
 }
 
 /* Faults in the target's part of a page, unless another thread has claimed it. */
@@ -25,7 +39,9 @@ static uint64_t claim(ldr_pages *pages, const ldr_target *target, uintptr_t page
     uintptr_t start = LDR_MAX(page, base),
               end = LDR_MIN(page + LDR_HUGE_PAGE, base + target->bytes);
     start -= start % (uintptr_t)sysconf(_SC_PAGESIZE);
-    madvise((void *)start, end - start, MADV_POPULATE_WRITE); // NOLINT(performance-no-int-to-ptr)
+    if (target->shared)
+        make_huge(page, start);
+    advise(start, end - start, MADV_POPULATE_WRITE);
     atomic_store(entry, page | READY);
     return end - start;
 }

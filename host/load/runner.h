@@ -12,6 +12,7 @@ typedef struct ldr_target {
     uint64_t bytes;
     int device;
     bool overflowed; /* set by a run if a finite value became infinite */
+    bool shared;     /* it lies in a shareable block of the library's */
 } ldr_target;
 
 /* Keeps its ring and its GPU resources from one run to the next. For one thread at a time. */

@@ -75,7 +75,8 @@ static ldr_status run_job(job *work, int most_gpus, ldr_progress *progress) {
         ldr_block *block = &work->blocks[i];
         LDR_TRY(ldr_block_allocate(device, ldr_target_span(&work->transfers[i].copy),
                                    work->shareable && i == 0, block, &test_error));
-        work->targets[i] = (ldr_target){block->data, block->bytes, device, false};
+        work->targets[i] =
+            (ldr_target){.data = block->data, .bytes = block->bytes, .device = device};
     }
     return run_transfers(work, progress);
 }

@@ -59,7 +59,8 @@ static ldr_status run_one(ldr_runner_options options, ldr_transfer transfer, ldr
 static ldr_status load_file(ldr_io_mode io, ldr_progress *progress) {
     return run_one((ldr_runner_options){.io = io, .threads = 2, .chunk_bytes = 30000},
                    bytes_of(file, 1, FILE_BYTES - 1),
-                   (ldr_target){loaded, sizeof loaded, LDR_HOST, false}, progress);
+                   (ldr_target){.data = loaded, .bytes = sizeof loaded, .device = LDR_HOST},
+                   progress);
 }
 
 static void assert_file_loads(ldr_io_mode io) {
@@ -98,7 +99,7 @@ static void run_random_transfers(ldr_runner *runner, const ldr_source *memory, u
         ldr_transfer transfer = random_transfer(&seed, memory, i);
         ldr_copy copy = transfer.copy;
         size_t bytes = transfer.target_offset + ldr_target_span(&copy);
-        targets[i] = (ldr_target){calloc(bytes, 1), bytes, LDR_HOST, false};
+        targets[i] = (ldr_target){.data = calloc(bytes, 1), .bytes = bytes, .device = LDR_HOST};
         expected[i].data = calloc(bytes, 1);
         copy.source = contents + transfer.source_offset;
         copy.destination = (char *)expected[i].data + transfer.target_offset;
@@ -141,14 +142,14 @@ START_TEST(no_source_gives_zeros) {
     ldr_transfer zeros = bytes_of(NULL, 0, 3);
     char text[] = "abcde";
     zeros.target_offset = 1;
-    assert_ok(
-        run_one((ldr_runner_options){0}, zeros, (ldr_target){text, 5, LDR_HOST, false}, NULL));
+    assert_ok(run_one((ldr_runner_options){0}, zeros,
+                      (ldr_target){.data = text, .bytes = 5, .device = LDR_HOST}, NULL));
     ck_assert_mem_eq(text, "a\0\0\0e", 5);
 }
 END_TEST
 
 START_TEST(a_copy_out_of_range_is_refused) {
-    ldr_target target = {loaded, 10, LDR_HOST, false};
+    ldr_target target = {.data = loaded, .bytes = 10, .device = LDR_HOST};
     assert_fails(run_one((ldr_runner_options){0}, bytes_of(file, 0, 11), target, NULL),
                  LDR_ERROR_MODEL, "leaves its tensor");
     assert_fails(run_one((ldr_runner_options){0}, bytes_of(file, FILE_BYTES, 1), target, NULL),
@@ -157,6 +158,51 @@ START_TEST(a_copy_out_of_range_is_refused) {
 END_TEST
 
 /* Rows of 64 KiB, in a hole but for one marked element in every 4096th row and in the last. */
+/* Large enough for batches of chunks, and for huge pages that neighbours share. */
+START_TEST(large_neighbours_match_the_reference_in_private_and_shared_memory) {
+    enum { TENSORS = 6, COLUMNS = 1504, MOST_BYTES = 48 << 20 };
+    static const int64_t heights[TENSORS] = {4000, 3, 2817, 300, 5000, 700};
+    char *stored = malloc(MOST_BYTES), *expected = calloc(MOST_BYTES, 1);
+    uint64_t seed = 1, offset = 0;
+    ldr_source *source;
+    ldr_block block;
+    fill_with_floats(&seed, stored, MOST_BYTES, 0);
+    write_bytes("large", stored, MOST_BYTES);
+    assert_ok(ldr_files_open(&files, "large", &source, &test_error));
+    assert_ok(ldr_block_allocate(LDR_HOST, MOST_BYTES, _i, &block, &test_error));
+    ldr_target targets[TENSORS];
+    ldr_transfers transfers = {0};
+    for (size_t i = 0; i < TENSORS; offset += targets[i++].bytes) {
+        const ldr_strides rows = {COLUMNS, 1}, columns = {1, heights[i]};
+        ldr_copy copy = {stored + offset,
+                         expected + offset,
+                         heights[i],
+                         COLUMNS,
+                         rows,
+                         i % 2 ? rows : columns,
+                         LDR_ELEMENT_F16,
+                         i == 3 ? LDR_ELEMENT_F16 : LDR_ELEMENT_BF16,
+                         {0}};
+        ldr_copy_reference(&copy);
+        targets[i] = (ldr_target){(char *)block.data + offset, ldr_bytes_written(&copy), LDR_HOST,
+                                  .shared = _i};
+        ck_assert(LDR_PUSH(&transfers, (ldr_transfer){source, offset, i, 0, copy}));
+    }
+    ldr_runner *runner;
+    assert_ok(ldr_runner_new(&(ldr_runner_options){.threads = 4}, &runner, &test_error));
+    assert_ok(ldr_runner_run(runner, &transfers, targets, TENSORS, NULL, &test_error));
+    ck_assert_uint_eq(ldr_runner_bytes_read(runner), offset);
+    if (_i)
+        assert_ok(ldr_block_seal(&block, &test_error));
+    ck_assert(memcmp(block.data, expected, MOST_BYTES) == 0);
+    ldr_runner_free(runner);
+    ldr_block_free(&block);
+    free(transfers.items);
+    free(expected);
+    free(stored);
+}
+END_TEST
+
 START_TEST(a_tensor_over_2_gib_at_an_offset_past_4_gib) {
     const int64_t rows = 32768 + 33, columns = 32768, offset = ((int64_t)1 << 32) + 6;
     const uint64_t bytes = (uint64_t)(rows * columns * 2);
@@ -177,7 +223,8 @@ START_TEST(a_tensor_over_2_gib_at_an_offset_past_4_gib) {
         ldr_copy copy = {
             NULL, NULL, rows, columns, stored, wanted, LDR_ELEMENT_F16, LDR_ELEMENT_F16, {0}};
         assert_ok(run_one((ldr_runner_options){0}, (ldr_transfer){sparse, offset, 0, 0, copy},
-                          (ldr_target){block.data, bytes, LDR_HOST, false}, NULL));
+                          (ldr_target){.data = block.data, .bytes = bytes, .device = LDR_HOST},
+                          NULL));
         for (int64_t row = rows - 1; row >= 0; row -= 4096) {
             int64_t column = row == rows - 1 ? columns - 1 : row;
             ck_assert_int_eq(((uint16_t *)block.data)[row * wanted.row + column * wanted.column],
@@ -247,7 +294,8 @@ END_TEST
 START_TEST(slow_reads_bring_more_threads_and_are_named) {
     faults.read_microseconds = 5000;
     assert_ok(run_one((ldr_runner_options){.chunk_bytes = 2000}, bytes_of(file, 0, FILE_BYTES),
-                      (ldr_target){loaded, sizeof loaded, LDR_HOST, false}, NULL));
+                      (ldr_target){.data = loaded, .bytes = sizeof loaded, .device = LDR_HOST},
+                      NULL));
     ck_assert_int_eq(figure("threads"), 16);
     assert_contains(json_string_value(ldr_json_at(profile, "bottleneck")), "storage");
 }
@@ -305,6 +353,8 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, random_transfers_match_the_reference_at_any_chunk_size, 0, 6);
     tcase_add_test(tests, no_source_gives_zeros);
     tcase_add_test(tests, a_copy_out_of_range_is_refused);
+    tcase_add_loop_test(tests, large_neighbours_match_the_reference_in_private_and_shared_memory, 0,
+                        2);
     tcase_add_test(tests, a_tensor_over_2_gib_at_an_offset_past_4_gib);
     tcase_add_loop_test(tests, a_failed_read_names_the_file, LDR_IO_AUTO, LDR_IO_DIRECT + 1);
     tcase_add_loop_test(tests, short_and_interrupted_reads_are_continued, LDR_IO_AUTO,
