@@ -8,8 +8,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MAX_NAME_BYTES = 200 };
-
 entry *catalog_find(const server_state *server, const char *name) {
     entry *named;
     TAILQ_FOREACH(named, &server->entries, link) {
@@ -23,7 +21,6 @@ static void free_entry(server_state *server, entry *named) {
     TAILQ_REMOVE(&server->entries, named, link);
     json_decref(named->warnings);
     json_decref(named->failure);
-    free(named->name);
     free(named);
 }
 
@@ -68,10 +65,9 @@ ldr_status catalog_add(server_state *server, const char *name, entry **named, ld
         return LDR_OK;
     LDR_TRY(make_room_for_name(server, error));
     entry *added = calloc(1, sizeof *added);
-    if (!added || !(added->name = strdup(name))) {
-        free(added);
+    if (!added)
         return ldr_out_of_memory(error);
-    }
+    snprintf(added->name, sizeof added->name, "%s", name);
     TAILQ_INSERT_TAIL(&server->entries, added, link);
     *named = added;
     return LDR_OK;

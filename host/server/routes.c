@@ -75,10 +75,10 @@ static void on_put_done(void *owner, const request *finished, const ldr_error *e
         return;
     }
     /* It shows the outcome of this request, whatever others for the name are under way. */
-    entry outcome = {.name = finished->entry->name,
-                     .resident = finished->resident,
+    entry outcome = {.resident = finished->resident,
                      .pinned = finished->entry->pinned,
                      .warnings = finished->warnings};
+    memcpy(outcome.name, finished->entry->name, sizeof outcome.name);
     http_reply_json(call, 200, report_entry(server_of(call), &outcome, true));
 }
 

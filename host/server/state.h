@@ -44,10 +44,12 @@ typedef struct resident {
     ldr_error error;
 } resident;
 
+enum { MAX_NAME_BYTES = 200 };
+
 /* A name in /v1/models. Several may stand for one load. */
 typedef struct entry {
     TAILQ_ENTRY(entry) link;
-    char *name;
+    char name[MAX_NAME_BYTES + 1];
     resident *resident; /* NULL until a request for the name succeeds */
     bool automatic;     /* made for a client that attached to a model with no name */
     bool pinned;

@@ -25,8 +25,7 @@ void evict_file(const char *path);
 /* The limit: a threaded pread of a file, and nothing else. */
 typedef struct plain_read {
     const char *path;
-    int threads;
-    size_t chunk_bytes;
+    size_t threads, chunk_bytes;
     bool direct;
     bool discard; /* each thread reuses one buffer, in place of filling fresh huge pages */
 } plain_read;

@@ -59,11 +59,11 @@ measurement run_plain_read(const void *argument) {
     if (!job->discard)
         shared.memory = fresh_huge_pages(ldr_round_up(shared.size, job->chunk_bytes));
     pthread_t threads[MOST_THREADS];
-    int count = LDR_MIN(job->threads, MOST_THREADS);
-    for (int i = 0; i < count; i++)
+    size_t count = LDR_MIN(job->threads, MOST_THREADS);
+    for (size_t i = 0; i < count; i++)
         if (pthread_create(&threads[i], NULL, read_chunks, &shared) != 0)
             die("cannot start a thread");
-    for (int i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++)
         pthread_join(threads[i], NULL);
     return (measurement){.seconds = now() - start, .bytes = shared.size};
 }

@@ -31,7 +31,7 @@ int main(int argc, const char **argv) {
     if (argc >= 3 && ldr_equal(argv[1], "suite"))
         return run_suite(argv[2], argc > 3 ? number(argv[3]) : 15) ? EXIT_SUCCESS : EXIT_FAILURE;
     if (argc >= 6 && ldr_equal(argv[1], "read")) {
-        plain_read job = {argv[2], number(argv[4]), (size_t)number(argv[5]) << 20,
+        plain_read job = {argv[2], (size_t)number(argv[4]), (size_t)number(argv[5]) << 20,
                           ldr_equal(argv[3], "direct"), argc > 6};
         return print(measure(run_plain_read, &job));
     }

@@ -102,8 +102,8 @@ static double unload(ldr_weights *weights) {
 
 static double load_without_server(void) {
     ldr_model *model;
-    ldr_plan *plan;
-    ldr_weights *weights;
+    ldr_plan *plan = NULL;
+    ldr_weights *weights = NULL;
     require(ldr_open(model_path, options, &model, &error) == LDR_OK &&
                 ldr_plan_new(model, &plan, &error) == LDR_OK &&
                 ldr_load(plan, NULL, NULL, &weights, &error) == LDR_OK,

@@ -58,7 +58,8 @@ static pair_medians alternate(side first, side second, int pairs, const char *ev
 
 /* The best of several thread counts and read sizes, each tried twice. */
 static plain_read best_read(const char *path, bool cold, bool discard) {
-    int cores = (int)ldr_usable_cores(), direct = open(path, O_RDONLY | O_DIRECT);
+    size_t cores = ldr_usable_cores();
+    int direct = open(path, O_RDONLY | O_DIRECT);
     const plain_read choices[] = {
         {path, cores, 2 * LDR_MIB, false, discard},
         {path, cores, 16 * LDR_MIB, false, discard},
