@@ -103,10 +103,17 @@ int ldr_numbered_name(const char *name, const char *prefix, const char *suffix) 
 
 ldr_status ldr_read_line_file(ldr_checkpoint *checkpoint, const char *path, const char **line,
                               ldr_error *error) {
+    /* It only points at the model. Among the model's files, it would make the same weights differ
+     * by how they were named. */
+    ldr_files apart = {.roots = checkpoint->files->roots,
+                       .root_count = checkpoint->files->root_count};
     ldr_source *source;
-    char *text;
-    LDR_TRY(ldr_files_open(checkpoint->files, path, &source, error));
-    LDR_TRY(ldr_source_read_all(source, 4096, &text, error));
+    char *text = NULL;
+    ldr_status status = ldr_files_open(&apart, path, &source, error);
+    if (status == LDR_OK)
+        status = ldr_source_read_all(source, 4096, &text, error);
+    ldr_files_close(&apart);
+    LDR_TRY(status);
     const char *start = text + (ldr_starts_with(text, "\xEF\xBB\xBF") ? 3 : 0);
     start += strspn(start, " \t\r\n");
     size_t length = strlen(start);

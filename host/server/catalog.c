@@ -90,12 +90,17 @@ const char *catalog_name_of(const resident *model) {
 /* The last part of the path, as far as it needs no escaping in a URL. */
 static ldr_text plain_name_of(const char *path) {
     static const char plain[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-";
-    const char *end = path + strlen(path);
+    /* In the Hugging Face cache, that would be a hash: ".../models--ORG--NAME/snapshots/HASH". */
+    const char *repository = strstr(path, "/models--");
+    const char *end = repository ? strstr(repository, "/snapshots/") : NULL;
+    end = end ? end : path + strlen(path);
     while (end > path && end[-1] == '/')
         end--;
     const char *start = end;
     while (start > path && strchr(plain, start[-1]))
         start--;
+    for (const char *mark; repository && (mark = memmem(start, (size_t)(end - start), "--", 2));)
+        start = mark + 2;
     ldr_text name = {"model"};
     if (start < end && *start != '.')
         snprintf(name.text, MAX_NAME_BYTES / 2, "%.*s", (int)(end - start), start);

@@ -66,6 +66,22 @@ START_TEST(requests_that_agree_share_a_load) {
 }
 END_TEST
 
+START_TEST(a_hub_name_shares_the_load_of_its_snapshot) {
+    ck_assert_int_eq(run_command("mkdir -p hub/models--org--name/snapshots").status, 0);
+    write_small_model("hub/models--org--name/snapshots/abc", 1);
+    write_small_model("hub/models--org--name/snapshots/def", 2);
+    write_text("hub/models--org--name/refs/main", "abc");
+    setenv("HF_HUB_CACHE", "hub", 1);
+    pid_t server = start_server("");
+    ck_assert_int_eq(check_attached("org/name", ""), 1);
+    ck_assert_int_eq(http("GET", "/v1/models/name-1", NULL).status, 200);
+    ck_assert_int_eq(number_in(put_model("named", "org/name", ""), "load"), 1);
+    write_text("hub/models--org--name/refs/main", "def");
+    ck_assert_int_eq(number_in(put_model("named", "org/name", ""), "load"), 2);
+    stop_server(server);
+}
+END_TEST
+
 START_TEST(a_clients_writes_are_its_own) {
     write_small_model("m", 1);
     pid_t server = start_server("");
@@ -288,6 +304,7 @@ END_TEST
 void add_tests(TCase *tests) {
     tcase_add_test(tests, attached_weights_equal_loaded_ones);
     tcase_add_test(tests, requests_that_agree_share_a_load);
+    tcase_add_test(tests, a_hub_name_shares_the_load_of_its_snapshot);
     tcase_add_test(tests, a_clients_writes_are_its_own);
     tcase_add_test(tests, overflowed_weights_go_only_to_those_who_allow_them);
     tcase_add_test(tests, messages_statuses_and_files_are_the_same_through_a_server);
