@@ -93,14 +93,25 @@ static ldr_status check_library(const ldr_source *file, ldr_arena *arena, ldr_er
     return check_sections(file, &header, arena, error);
 }
 
+/* One read in place of five, which counts where the installation is on network storage. */
+static ldr_status hold_if_small(ldr_files *files, ldr_source **file, ldr_error *error) {
+    if ((*file)->size > LDR_MIB)
+        return LDR_OK;
+    void *bytes;
+    LDR_TRY(read_range(*file, 0, (*file)->size, &files->arena, &bytes, error));
+    return ldr_files_add_memory(files, (*file)->path, bytes, (*file)->size, file, error);
+}
+
 ldr_status ldr_check_plugin_file(const char *path, ldr_file_identity *identity, ldr_error *error) {
     ldr_files files = {0};
     ldr_source *file;
     ldr_status status = ldr_files_open(&files, path, &file, error);
     if (status == LDR_OK) {
         *identity = file->identity;
-        status = check_library(file, &files.arena, error);
+        status = hold_if_small(&files, &file, error);
     }
+    if (status == LDR_OK)
+        status = check_library(file, &files.arena, error);
     ldr_files_close(&files);
     if (status != LDR_OK && status != LDR_ERROR_MEMORY)
         status = LDR_ERROR_USAGE;
