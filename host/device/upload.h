@@ -7,7 +7,7 @@
 #include "kernels/copy.h"
 
 #define LDR_MAX_SLOT_BYTES ((size_t)8 << 20)
-#define LDR_MAX_RING_BYTES ((size_t)80 << 20)
+#define LDR_MAX_RING_BYTES ((size_t)112 << 20)
 
 typedef struct ldr_uploader ldr_uploader;
 

@@ -7,7 +7,7 @@
 #include <sys/mman.h>
 #include <uv.h>
 
-enum { DEFAULT_READERS = 16, SLOT_BYTES = 4 << 20, MIN_SLOT_BYTES = 64 << 10 };
+enum { DEFAULT_READERS = 24, SLOT_BYTES = 4 << 20, MIN_SLOT_BYTES = 64 << 10 };
 
 struct ldr_runner {
     ldr_pipeline pipeline;

@@ -7,6 +7,8 @@
 enum {
     /* Transposed, this many rows of 16-bit values fill four cache lines of the target. */
     ROW_MULTIPLE = 128,
+    /* Wider rows are cut into bands, since a chunk must keep room for one row. */
+    MAX_ROW_BYTES = 128 << 10,
     /* Unwanted bytes that a chunk reads through, between one transfer and the next. */
     MAX_GAP = 4096,
     /* Bounds a chunk's list when tensors are tiny. Transfers that share bytes may exceed it. */
@@ -27,7 +29,7 @@ static uint64_t source_end(const ldr_transfer *transfer) {
 }
 
 static uint64_t widest_row(const ldr_schedule *schedule) {
-    return schedule->capacity / 8;
+    return LDR_MIN(schedule->capacity / 8, MAX_ROW_BYTES);
 }
 
 /* Makes the rows the source's outer axis. What is one run of elements on both sides becomes a
@@ -137,7 +139,10 @@ static uint64_t round_cut(const ldr_schedule *schedule, uint64_t cut, uint64_t l
     }
     if (!divided)
         return cut;
-    int64_t rows = LDR_MAX(rows_before(divided, cut) / ROW_MULTIPLE, 1) * ROW_MULTIPLE;
+    int64_t rows = rows_before(divided, cut);
+    /* Among many rows a short tile matters less than a full slot. */
+    int64_t multiple = rows < 2 * ROW_MULTIPLE ? ROW_MULTIPLE : ROW_MULTIPLE / 2;
+    rows = LDR_MAX(rows / multiple, 1) * multiple;
     uint64_t step = row_step(divided), fitting = (limit - divided->source_offset) / step;
     uint64_t taken = LDR_MIN((uint64_t)LDR_MIN(rows, divided->copy.rows), fitting);
     return taken ? divided->source_offset + taken * step : cut;

@@ -225,7 +225,7 @@ static void work(void *context, ldr_readers *readers) {
 
 static size_t threads_wanted(stream *run) {
     const ldr_pipeline *pipeline = run->pipeline;
-    size_t most = pipeline->slot_count - LDR_SPARE_SLOTS;
+    size_t most = pipeline->slot_count - (run->outputs->uploader ? LDR_SPARE_SLOTS : 0);
     if (pipeline->options.threads)
         most = LDR_MIN(most, (size_t)pipeline->options.threads);
     else if (!atomic_load(&run->deep))

@@ -296,7 +296,7 @@ START_TEST(slow_reads_bring_more_threads_and_are_named) {
     assert_ok(run_one((ldr_runner_options){.chunk_bytes = 2000}, bytes_of(file, 0, FILE_BYTES),
                       (ldr_target){.data = loaded, .bytes = sizeof loaded, .device = LDR_HOST},
                       NULL));
-    ck_assert_int_eq(figure("threads"), 16);
+    ck_assert_int_eq(figure("threads"), 28);
     assert_contains(json_string_value(ldr_json_at(profile, "bottleneck")), "storage");
 }
 END_TEST
