@@ -14,17 +14,17 @@
 #define SLOW "slow.safetensors"
 #define SLOW_BODY "{\"path\": \"" SLOW "\", \"layout\": \"raw\", \"device\": \"cpu\"}"
 
-/* It takes about a second to load, and most tests end that early. */
-#ifdef __SANITIZE_THREAD__
-#define SLOW_BYTES (LDR_GIB / 4)
-#else
-#define SLOW_BYTES LDR_GIB
-#endif
-
+/* One thread that waits 20 ms for each read needs over a second for the slow model, however fast
+ * the machine is. Most tests end that early. */
 static pid_t start_with_slow_model(void) {
-    write_sparse_model(SLOW, SLOW_BYTES);
+    write_sparse_model(SLOW, LDR_GIB / 4);
     write_small_model("m", 1);
-    return start_server("");
+    setenv("LD_PRELOAD", built("lib/libfaults.so"), 1);
+    setenv("FAULTS", "read_microseconds=20000", 1);
+    setenv("ASAN_OPTIONS", "verify_asan_link_order=0", 1);
+    pid_t server = start_server("--threads 1");
+    unsetenv("LD_PRELOAD");
+    return server;
 }
 
 /* Runs `loader` on the slow model, with its messages in "client.log". */
