@@ -21,6 +21,8 @@ BUNDLED = re.compile(r"lib(loader|uv|jansson|xxhash|pcre2|microhttpd|gnutls)")
 # These need root, fetch the checkout, or would start this suite again.
 NOT_RUN = re.compile(r"^(sudo |git clone |cd loader$|make test|\.ci/run|scripts/).*", re.M)
 
+pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
+
 
 def new_environment(folder):
     run(sys.executable, "-m", "venv", folder)
