@@ -24,7 +24,7 @@ from harness import (
     weights_of,
 )
 
-ROUNDS = int(os.environ.get("ROUNDS", "5"))
+ROUNDS = int(os.environ.get("ROUNDS", "7"))
 FUSED = {"layout": "fused", "dtype": "fp16"}
 MANY = max(16, 2 * CORES)
 

@@ -6,6 +6,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,8 @@ HERE = Path(__file__).resolve().parent
 BUILD = (HERE.parents[1] / os.environ.get("LOADER_BUILD", "build")).resolve()
 CORES = len(os.sched_getaffinity(0))
 MIB = 1 << 20
+# A virtual machine returns free pages two seconds after they were freed, and its disk stalls then.
+SETTLING_SECONDS = 2.5
 
 
 class CannotRun(Exception):
@@ -101,6 +104,7 @@ def claim_memory(size: int) -> None:
 def sample(contestant: Contestant, cold: bool) -> Sample:
     if contestant.file:
         (evict if cold else cache)(contestant.file)
+        time.sleep(SETTLING_SECONDS if cold else 0)
         claim_memory(contestant.file.stat().st_size + 1024 * MIB)
     return contestant.run()
 
