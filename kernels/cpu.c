@@ -122,7 +122,7 @@ static tile_extent tile_size(const ldr_copy *copy, int64_t row, int64_t block) {
     if (!copy->update.rank && copy->columns > LDR_TILE_COLUMNS &&
         (copy->rows == 1 || copy->destination_strides.column == 1))
         return (tile_extent){1, TILE_ELEMENTS};
-    if (block && row == 0 && left > LDR_TILE_ROWS) {
+    if (block && row == 0 && left >= LDR_TILE_ROWS) {
         /* Short tiles first, if the others then start on cache lines. */
         int64_t bytes = LDR_LINE_BYTES / block;
         int64_t to_line = (int64_t)(-(uintptr_t)copy->destination % LDR_LINE_BYTES) / bytes;
@@ -130,7 +130,7 @@ static tile_extent tile_size(const ldr_copy *copy, int64_t row, int64_t block) {
             return (tile_extent){to_line, LDR_TILE_COLUMNS};
     }
     if (block && left >= block && !copy->update.rank && copy->source_strides.column == 1)
-        return (tile_extent){next_side(left, LDR_TRANSPOSE_ROWS, block), WIDE_COLUMNS};
+        return (tile_extent){next_side(left, LDR_TILE_ROWS, block), WIDE_COLUMNS};
     return (tile_extent){next_side(left, LDR_TILE_ROWS, block), LDR_TILE_COLUMNS};
 }
 

@@ -5,13 +5,12 @@
 #include "kernels/convert.h"
 
 enum {
-    /* A tile that needs a buffer is this small, to stay in the first-level cache. */
-    LDR_TILE_ROWS = 64,
+    /* Transposed, these give runs of 256 bytes. Memory takes scattered runs of that length at
+     * nearly full speed, and shorter ones at half of it or less. */
+    LDR_TILE_ROWS = 128,
+    /* A tile that needs a buffer is this narrow, to stay in the core's cache. */
     LDR_TILE_COLUMNS = 64,
     LDR_TILE_DEPTH = 16,
-    /* The most rows that a transpose takes at once. Memory takes scattered runs of 256 bytes at
-     * full speed, and single cache lines at less than half of it. */
-    LDR_TRANSPOSE_ROWS = 128,
     LDR_LINE_BYTES = 64
 };
 

@@ -12,7 +12,7 @@ enum {
     LANES_PER_LINE = LDR_LINE_BYTES / LANE_BYTES,
     /* A transpose reads this many lines of a row at a time, enough for the prefetcher to help. */
     STRIP_LINES = 4,
-    BAND_BYTES = LDR_TRANSPOSE_ROWS * LDR_LINE_BYTES
+    BAND_BYTES = LDR_TILE_ROWS * LDR_LINE_BYTES
 };
 
 typedef uint32_t words __attribute__((vector_size(sizeof(vector))));
