@@ -108,7 +108,8 @@ START_TEST(update_follows_its_formula) {
     copy.update = (ldr_update){2, rows, columns, 2, 3, row_gains, column_gains, 0.5F};
     ck_assert(!ldr_copy_reference(&copy));
     const float expected[] = {-14, 8.5F, -44, 26};
-    ck_assert_mem_eq(result, expected, sizeof expected);
+    for (int i = 0; i < 4; i++)
+        ck_assert_float_eq(result[i], expected[i]);
 }
 END_TEST
 
