@@ -15,6 +15,7 @@
 #define LDR_KIB ((uint64_t)1 << 10)
 #define LDR_MIB ((uint64_t)1 << 20)
 #define LDR_GIB ((uint64_t)1 << 30)
+#define LDR_HUGE_PAGE ((size_t)2 << 20)
 
 /* No tensor and no model is larger, so sums and roundings of checked sizes cannot overflow. */
 #define LDR_MAX_BYTES ((uint64_t)1 << 56)

@@ -11,7 +11,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#define HUGE_PAGE_BYTES (2 * LDR_MIB)
 /* Below this, asking the kernel what is free costs more than the block. */
 #define CHECKED_BYTES (16 * LDR_MIB)
 #define SEALS (F_SEAL_WRITE | F_SEAL_SHRINK | F_SEAL_GROW)
@@ -23,19 +22,19 @@ static ldr_status system_failure(const char *action, ldr_error *error) {
 }
 
 static uint64_t mapped_size(uint64_t bytes) {
-    return ldr_round_up(bytes, bytes < HUGE_PAGE_BYTES ? (uint64_t)sysconf(_SC_PAGESIZE)
-                                                       : HUGE_PAGE_BYTES);
+    return ldr_round_up(bytes,
+                        bytes < LDR_HUGE_PAGE ? (uint64_t)sysconf(_SC_PAGESIZE) : LDR_HUGE_PAGE);
 }
 
 /* Anonymous memory that starts on a huge page. NULL on failure. */
 static void *map_aligned(uint64_t bytes, int protection) {
-    uint64_t slack = bytes < HUGE_PAGE_BYTES ? 0 : HUGE_PAGE_BYTES;
+    uint64_t slack = bytes < LDR_HUGE_PAGE ? 0 : LDR_HUGE_PAGE;
     char *start = mmap(NULL, bytes + slack, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED)
         return NULL;
     if (slack == 0)
         return start;
-    uint64_t head = ldr_round_up((uintptr_t)start, HUGE_PAGE_BYTES) - (uintptr_t)start;
+    uint64_t head = ldr_round_up((uintptr_t)start, LDR_HUGE_PAGE) - (uintptr_t)start;
     if (head > 0)
         munmap(start, head);
     munmap(start + head + bytes, slack - head);

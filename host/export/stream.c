@@ -6,7 +6,7 @@
 #include <sys/mman.h>
 #include <xxhash.h>
 
-enum { MAX_BANDS = 4096, BAND_ALIGNMENT = 64, HUGE_PAGE_BYTES = 2 << 20 };
+enum { MAX_BANDS = 4096, BAND_ALIGNMENT = 64 };
 
 typedef struct stream {
     ldr_writer *writer;
@@ -94,11 +94,11 @@ static ldr_status add_all(stream *self, ldr_error *error) {
 
 static char *new_buffer(const ldr_writer *writer) {
     uint64_t size = BAND_ALIGNMENT;
-    for (size_t i = 0; i < writer->slot_count && size < HUGE_PAGE_BYTES; i++)
+    for (size_t i = 0; i < writer->slot_count && size < LDR_HUGE_PAGE; i++)
         size += ldr_round_up(writer->slots[i].output->bytes, BAND_ALIGNMENT);
-    if (size < HUGE_PAGE_BYTES)
+    if (size < LDR_HUGE_PAGE)
         return aligned_alloc(BAND_ALIGNMENT, size);
-    char *buffer = aligned_alloc(HUGE_PAGE_BYTES, LDR_MAX_BAND_BYTES);
+    char *buffer = aligned_alloc(LDR_HUGE_PAGE, LDR_MAX_BAND_BYTES);
     if (buffer)
         madvise(buffer, LDR_MAX_BAND_BYTES, MADV_HUGEPAGE);
     return buffer;

@@ -7,8 +7,6 @@
 
 #include <stdatomic.h>
 
-#define LDR_HUGE_PAGE ((size_t)2 << 20)
-
 /* Start it zeroed. It is only a hint, so pages may share an entry. */
 typedef struct ldr_pages {
     atomic_uintptr_t claims[4096];
