@@ -125,8 +125,8 @@ ldr_status ldr_publish(ldr_writer *writer, ldr_error *error) {
     LDR_TRY(ldr_staging_name_all(staging, error));
     publisher self = {.writer = writer};
     self.folder = ldr_folder_lock(staging->folder);
-    self.new_folder = open(staging->new_folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    self.old_folder = open(staging->old_folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    self.new_folder = ldr_folder_open(staging->new_folder);
+    self.old_folder = ldr_folder_open(staging->old_folder);
     ldr_status status = self.folder >= 0 && self.new_folder >= 0 && self.old_folder >= 0
                             ? publish(&self, error)
                             : ldr_write_failure(staging->folder, error);

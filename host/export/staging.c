@@ -23,12 +23,12 @@ ldr_status ldr_write_failure(const char *path, ldr_error *error) {
                     full ? ". The disk is full: free some space, or choose another --out" : "");
 }
 
-static int open_folder(const char *path) {
+int ldr_folder_open(const char *path) {
     return open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
 }
 
 int ldr_folder_lock(const char *folder) {
-    int descriptor = open_folder(folder);
+    int descriptor = ldr_folder_open(folder);
     while (descriptor >= 0 && flock(descriptor, LOCK_EX) != 0 && errno == EINTR)
         continue;
     return descriptor;
@@ -103,7 +103,7 @@ static void remove_abandoned_work(ldr_staging *staging) {
         if (!ldr_starts_with(entry->d_name, prefix.text))
             continue;
         char *path = ldr_arena_format(&staging->arena, "%s/%s", staging->folder, entry->d_name);
-        int descriptor = path ? open_folder(path) : -1;
+        int descriptor = path ? ldr_folder_open(path) : -1;
         if (descriptor < 0)
             continue;
         if (flock(descriptor, LOCK_EX | LOCK_NB) == 0)

@@ -38,6 +38,8 @@ ldr_status ldr_staging_name_all(ldr_staging *staging, ldr_error *error);
 /* Removes whatever was not published, with the folders that were created for it. */
 void ldr_staging_close(ldr_staging *staging);
 
+/* A descriptor to close, or -1. */
+int ldr_folder_open(const char *path);
 /* Takes turns with this machine's other exports into that folder, where the file system has
  * locks. Gives a descriptor to close, or -1 if the folder cannot be opened. */
 int ldr_folder_lock(const char *folder);
