@@ -30,7 +30,7 @@ static ldr_status holds_an_export(ldr_writer *writer, const char *folder, bool *
  * them on a file system without links. */
 static ldr_status link_set(ldr_writer *writer, int folder, const char *copy, ldr_error *error) {
     ldr_names names = {0};
-    int target = mkdir(copy, 0777) == 0 ? open(copy, O_RDONLY | O_DIRECTORY | O_CLOEXEC) : -1;
+    int target = mkdir(copy, 0777) == 0 ? ldr_folder_open(copy) : -1;
     ldr_status status = target >= 0 ? ldr_find_earlier(writer, LDR_EVERY_RANK, &names, error)
                                     : ldr_write_failure(writer->staging.folder, error);
     for (size_t i = 0; status == LDR_OK && i < names.count; i++)
@@ -51,6 +51,15 @@ static bool discard_kept(ldr_writer *writer, int folder, const char *as) {
     return path && (renameat(folder, writer->kept, AT_FDCWD, path) == 0 || errno == ENOENT);
 }
 
+/* True also if another rank has just put its own copy there. */
+static bool put_in_place(ldr_writer *writer, int folder, const char *copy) {
+    if (renameat2(AT_FDCWD, copy, folder, writer->kept, RENAME_EXCHANGE) == 0)
+        return true;
+    return discard_kept(writer, folder, "outdated") &&
+           (renameat(AT_FDCWD, copy, folder, writer->kept) == 0 || errno == ENOTEMPTY ||
+            errno == EEXIST);
+}
+
 ldr_status ldr_keep_earlier(ldr_writer *writer, int folder, ldr_error *error) {
     ldr_staging *staging = &writer->staging;
     const char *copy = ldr_arena_format(&staging->arena, "%s/kept", staging->work);
@@ -63,12 +72,9 @@ ldr_status ldr_keep_earlier(ldr_writer *writer, int folder, ldr_error *error) {
     LDR_TRY(link_set(writer, folder, copy, error));
     /* Another machine may have begun meanwhile. It has then kept the set itself. */
     LDR_TRY(holds_an_export(writer, copy, &whole, error));
-    if (!whole || renameat2(AT_FDCWD, copy, folder, writer->kept, RENAME_EXCHANGE) == 0)
+    if (!whole || (put_in_place(writer, folder, copy) && ldr_folder_flush(folder)))
         return LDR_OK;
-    bool kept = discard_kept(writer, folder, "outdated") &&
-                (renameat(AT_FDCWD, copy, folder, writer->kept) == 0 || errno == ENOTEMPTY ||
-                 errno == EEXIST);
-    return kept && ldr_folder_flush(folder) ? LDR_OK : ldr_write_failure(staging->folder, error);
+    return ldr_write_failure(staging->folder, error);
 }
 
 void ldr_release_earlier(ldr_writer *writer, int folder) {
