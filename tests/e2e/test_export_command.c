@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-#define FROZEN TEST_SOURCE_DIR "/tests/data/export-v1"
+#define FROZEN TEST_SOURCE_DIR "/tests/compat/export-v1"
 
 #define assert_command(expected, words, ...)                                                       \
     do {                                                                                           \

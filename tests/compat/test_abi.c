@@ -112,7 +112,7 @@ START_TEST(the_library_exports_its_header_and_nothing_else) {
     const char *exported = exports_of("lib/libloader.so");
     assert_contains(exported, "ldr_open\n");
     ck_assert_str_eq(exported, functions_of("sdk/include/loader/loader.h"));
-    char *released = text_of("%s", functions_of("tests/abi/1.0/loader/loader.h"));
+    char *released = text_of("%s", functions_of("tests/compat/1.0/loader/loader.h"));
     for (char *name = strtok(released, "\n"); name; name = strtok(NULL, "\n"))
         assert_contains(exported, text_of("%s\n", name));
     assert_contains(run_command("readelf -d %s", built("lib/libloader.so")).out,
