@@ -33,3 +33,15 @@ target_include_directories(abi-client BEFORE PRIVATE ${released})
 target_link_libraries(abi-client PRIVATE loader)
 set_target_properties(abi-client PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/abi)
 add_dependencies(test_abi abi-client loader_cli)
+
+# The plugins of that release, built against its header.
+file(GLOB frozen_plugins CONFIGURE_DEPENDS 1.0/plugins/*.c)
+add_custom_target(frozen-plugins)
+foreach(source ${frozen_plugins})
+  get_filename_component(name ${source} NAME_WE)
+  add_library(frozen-${name} MODULE ${source})
+  target_include_directories(frozen-${name} PRIVATE ${released})
+  set_target_properties(frozen-${name} PROPERTIES PREFIX "" OUTPUT_NAME ${name}
+                        LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/compat/plugins)
+  add_dependencies(frozen-plugins frozen-${name})
+endforeach()
