@@ -1,5 +1,6 @@
 set(sources)
-foreach(folder base io config formats registry plan device load export wire api)
+foreach(folder base json options storage formats formats/* checkpoint plugin model layout quant
+               plan placement device load export check attach api)
   file(GLOB found CONFIGURE_DEPENDS ${folder}/*.c)
   list(APPEND sources ${found})
 endforeach()

@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c cpu/*.c)
 add_library(loader_kernels STATIC ${sources})
 target_include_directories(loader_kernels PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(loader_kernels PUBLIC m)

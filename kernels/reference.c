@@ -1,6 +1,6 @@
 /* The copy, one element at a time: the definition that the fast kernels are tested against. */
 #include "kernels/convert.h"
-#include "kernels/float_mode.h"
+#include "kernels/cpu/float_mode.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
 #error "checkpoints are little-endian, and the kernels do not swap bytes"

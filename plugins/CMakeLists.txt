@@ -1,5 +1,5 @@
-# Each folder is one plugin. They land beside libloader, which looks for them there.
-file(GLOB tables CONFIGURE_DEPENDS */*.c)
+# Each file is one plugin. They land beside libloader, which looks for them there.
+file(GLOB tables CONFIGURE_DEPENDS *.c)
 add_custom_target(plugins)
 foreach(table ${tables})
   get_filename_component(name ${table} NAME_WE)

@@ -2,7 +2,7 @@
 #include "host/api/attach_request.h"
 #include "host/api/report.h"
 #include "host/api/share.h"
-#include "host/wire/client.h"
+#include "host/attach/client.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 
 #include "host/api/model.h"
 #include "host/base/text.h"
-#include "host/formats/hub.h"
+#include "host/checkpoint/hub.h"
 
 #include <errno.h>
 #include <inttypes.h>

@@ -3,7 +3,7 @@
 #ifndef LDR_API_ATTACH_REQUEST_H
 #define LDR_API_ATTACH_REQUEST_H
 
-#include "host/config/settings.h"
+#include "host/options/settings.h"
 
 typedef struct ldr_attach_request {
     json_t *body;

@@ -1,7 +1,7 @@
 /* ldr_plugin_check: runs the steps, and reports each. */
-#include "host/api/check.h"
+#include "host/check/plugin.h"
 
-#include "host/base/info.h"
+#include "host/json/info.h"
 
 #include <errno.h>
 #include <unistd.h>

@@ -1,8 +1,8 @@
 /* Writes a specimen to a temporary folder, exports it fused and split, and loads that back. */
-#include "host/api/check.h"
+#include "host/check/plugin.h"
 
 #include "host/api/model.h"
-#include "host/config/option.h"
+#include "host/options/option.h"
 
 #include <errno.h>
 #include <ftw.h>

@@ -2,10 +2,10 @@
 #ifndef LDR_API_HANDLES_H
 #define LDR_API_HANDLES_H
 
-#include "host/base/info.h"
 #include "host/base/map.h"
 #include "host/device/device.h"
 #include "host/export/export.h"
+#include "host/json/info.h"
 
 struct ldr_tensors {
     ldr_tensor *items; /* one per output of the manifest */

@@ -1,5 +1,5 @@
 #include "host/api/report.h"
-#include "host/plan/summary.h"
+#include "host/placement/summary.h"
 
 #include <stdlib.h>
 

@@ -3,8 +3,8 @@
 #define LDR_API_MODEL_H
 
 #include "host/api/handles.h"
-#include "host/load/filler.h"
-#include "host/plan/placement.h"
+#include "host/load/fill.h"
+#include "host/placement/placement.h"
 
 #include <stdatomic.h>
 

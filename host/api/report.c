@@ -1,7 +1,7 @@
 #include "host/api/report.h"
 
-#include "host/config/hjson.h"
-#include "host/plan/description.h"
+#include "host/json/hjson.h"
+#include "host/model/description.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 #include "host/api/share.h"
 
+#include "host/attach/outputs.h"
+#include "host/attach/stream.h"
 #include "host/base/text.h"
-#include "host/wire/manifest.h"
-#include "host/wire/stream.h"
 
 #include <stdlib.h>
 #include <unistd.h>

@@ -1,5 +1,5 @@
-#include "host/export/verify.h"
-#include "host/base/info.h"
+#include "host/check/verify.h"
+#include "host/json/info.h"
 
 typedef struct collected_warnings {
     ldr_warnings forward;

@@ -5,7 +5,7 @@
 #include "host/export/writer.h"
 #include "host/formats/export_record.h"
 #include "host/formats/folder.h"
-#include "host/formats/paddle.h"
+#include "host/formats/paddle/paddle.h"
 
 #include <dirent.h>
 #include <errno.h>

@@ -1,6 +1,6 @@
-#include "host/base/info.h"
 #include "host/export/writer.h"
 #include "host/formats/export_record.h"
+#include "host/json/info.h"
 
 #include <stdlib.h>
 

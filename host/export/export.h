@@ -3,8 +3,8 @@
 #define LDR_EXPORT_EXPORT_H
 
 #include "host/base/progress.h"
-#include "host/formats/adapter.h"
-#include "host/plan/manifest.h"
+#include "host/formats/peft/adapter.h"
+#include "host/plan/outputs.h"
 
 /* Bytes [offset, offset + bytes) of one output, in whole elements, wanted at `data`. */
 typedef struct ldr_band {

@@ -1,7 +1,7 @@
 /* Writes what host/formats/export_record.c reads. */
-#include "host/config/hjson.h"
 #include "host/export/writer.h"
 #include "host/formats/export_record.h"
+#include "host/json/hjson.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -4,8 +4,8 @@
 
 #include "host/base/dtype.h"
 #include "host/base/map.h"
-#include "host/config/settings.h"
-#include "host/io/source.h"
+#include "host/options/settings.h"
+#include "host/storage/source.h"
 
 #include <jansson.h>
 

@@ -2,7 +2,7 @@
 #ifndef LDR_FORMATS_CURSOR_H
 #define LDR_FORMATS_CURSOR_H
 
-#include "host/io/source.h"
+#include "host/storage/source.h"
 
 typedef struct ldr_cursor {
     const ldr_source *source;

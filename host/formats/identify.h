@@ -2,7 +2,7 @@
 #ifndef LDR_FORMATS_IDENTIFY_H
 #define LDR_FORMATS_IDENTIFY_H
 
-#include "host/io/source.h"
+#include "host/storage/source.h"
 
 typedef enum ldr_content {
     LDR_CONTENT_SAFETENSORS,

@@ -2,7 +2,7 @@
 #ifndef LDR_FORMATS_JSON_TEXT_H
 #define LDR_FORMATS_JSON_TEXT_H
 
-#include "host/config/hjson.h"
+#include "host/json/hjson.h"
 
 /* Where the value that starts at `text` ends, by its quotes and brackets alone. *values receives
  * an upper bound on how many values it holds. */

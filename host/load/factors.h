@@ -2,7 +2,7 @@
 #ifndef LDR_LOAD_FACTORS_H
 #define LDR_LOAD_FACTORS_H
 
-#include "host/load/runner.h"
+#include "host/load/pipeline.h"
 #include "host/plan/compile.h"
 
 /* Zero it, and set the binding. */

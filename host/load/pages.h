@@ -3,7 +3,7 @@
 #ifndef LDR_LOAD_PAGES_H
 #define LDR_LOAD_PAGES_H
 
-#include "host/load/runner.h"
+#include "host/load/pipeline.h"
 
 #include <stdatomic.h>
 

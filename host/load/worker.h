@@ -3,10 +3,10 @@
 #define LDR_LOAD_WORKER_H
 
 #include "host/device/upload.h"
-#include "host/io/direct.h"
 #include "host/load/pages.h"
 #include "host/load/profile.h"
 #include "host/load/schedule.h"
+#include "host/storage/direct.h"
 
 /* What the workers of one run share. */
 typedef struct ldr_outputs {

@@ -3,9 +3,9 @@
 #ifndef LDR_PLAN_BINDING_H
 #define LDR_PLAN_BINDING_H
 
-#include "host/formats/adapter.h"
+#include "host/formats/peft/adapter.h"
+#include "host/layout/layout.h"
 #include "host/plan/names.h"
-#include "host/plan/packing.h"
 
 /* A rectangle of a slab in one stored tensor. */
 typedef struct ldr_holding {

@@ -3,7 +3,7 @@
 #ifndef LDR_PLAN_COMPILE_H
 #define LDR_PLAN_COMPILE_H
 
-#include "host/plan/blueprint.h"
+#include "host/plan/bound_outputs.h"
 #include "host/plan/transfer.h"
 
 /* An edit's update in host memory. */

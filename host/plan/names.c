@@ -1,7 +1,7 @@
 #include "host/plan/names.h"
 
 #include "host/base/text.h"
-#include "host/plan/expression.h"
+#include "host/model/expression.h"
 
 static size_t wrapper_length(const char *segment) {
     static const char *const wrappers[] = {"module.", "_orig_mod.", "_fsdp_wrapped_module.",

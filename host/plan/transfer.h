@@ -2,7 +2,7 @@
 #ifndef LDR_PLAN_TRANSFER_H
 #define LDR_PLAN_TRANSFER_H
 
-#include "host/io/source.h"
+#include "host/storage/source.h"
 #include "kernels/copy.h"
 
 /* One ldr_copy with offsets in place of its two pointers. Never empty. The update's factors are in

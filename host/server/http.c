@@ -1,8 +1,8 @@
 #include "host/server/http.h"
 
+#include "host/attach/stream.h"
 #include "host/server/lease.h"
 #include "host/server/reports.h"
-#include "host/wire/stream.h"
 
 #include <stdlib.h>
 #include <string.h>

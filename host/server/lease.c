@@ -1,10 +1,10 @@
 #include "host/server/lease.h"
 
+#include "host/attach/stream.h"
 #include "host/server/catalog.h"
 #include "host/server/reports.h"
 #include "host/server/request.h"
 #include "host/server/resident.h"
-#include "host/wire/stream.h"
 
 #include <errno.h>
 #include <inttypes.h>

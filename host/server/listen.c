@@ -1,6 +1,6 @@
 #include "host/server/listen.h"
 
-#include "host/wire/stream.h"
+#include "host/attach/stream.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,11 +1,11 @@
 #include "host/server/http.h"
 
+#include "host/attach/stream.h"
 #include "host/base/text.h"
 #include "host/server/catalog.h"
 #include "host/server/reports.h"
 #include "host/server/request.h"
 #include "host/server/resident.h"
-#include "host/wire/stream.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 /* The benchmark that needs no Python: a fused load with a cast, beside the limits. */
 #include "host/base/checked.h"
 #include "host/device/device.h"
-#include "host/io/readers.h"
+#include "host/load/threads.h"
 #include "tests/bench/bench.h"
 
 #include <fcntl.h>

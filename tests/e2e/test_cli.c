@@ -1,5 +1,5 @@
 /* The command line as scripts see it: arguments, exit statuses and reports. */
-#include "host/config/option.h"
+#include "host/options/option.h"
 #include "tests/support/model.h"
 #include "tests/support/support.h"
 

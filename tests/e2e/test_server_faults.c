@@ -1,8 +1,8 @@
 /* Clients and servers that die, stall or speak out of turn. */
 #include "tests/support/server.h"
 
+#include "host/attach/stream.h"
 #include "host/base/checked.h"
-#include "host/wire/stream.h"
 
 #include <signal.h>
 #include <stdlib.h>

@@ -7,7 +7,7 @@ target_link_libraries(faults_linked PUBLIC ${CMAKE_DL_LIBS} Threads::Threads)
 add_library(faults MODULE)
 target_link_libraries(faults PRIVATE faults_linked)
 
-target_link_libraries(test_runner PRIVATE faults_linked)
+target_link_libraries(test_pipeline PRIVATE faults_linked)
 target_link_libraries(test_reader_faults PRIVATE faults_linked)
 target_link_libraries(test_allocations PRIVATE faults_linked)
 add_dependencies(test_faults faults loader_cli)

@@ -1,7 +1,7 @@
 /* One weights file: safetensors, a zip, a legacy torch.save file, or else a bare pickle. */
 #include "host/formats/identify.h"
-#include "host/formats/safetensors.h"
-#include "host/formats/torch.h"
+#include "host/formats/safetensors/reader.h"
+#include "host/formats/torch/torch.h"
 #include "tests/fuzz/harness.h"
 
 #include <stdlib.h>

@@ -1,5 +1,5 @@
 /* A folder, as a model and as an adapter: indexes, ZeRO, exports, Paddle's files and PEFT's. */
-#include "host/formats/adapter.h"
+#include "host/formats/peft/adapter.h"
 #include "tests/fuzz/harness.h"
 
 #include <math.h>

@@ -1,9 +1,9 @@
 /* What the machine hands over: a plugin's file, /proc and cgroups, a launcher's variables, and a
  * server's answer. Each is a file of the input's folder. */
+#include "host/attach/stream.h"
 #include "host/base/checked.h"
 #include "host/device/host_limits.h"
-#include "host/registry/elf_check.h"
-#include "host/wire/stream.h"
+#include "host/plugin/elf_check.h"
 #include "tests/fuzz/harness.h"
 
 #include <fcntl.h>

@@ -1,7 +1,7 @@
 /* Text: the first byte picks JSON and Hjson, a configuration, options, or an expression. */
-#include "host/config/hjson.h"
-#include "host/config/option.h"
-#include "host/plan/expression.h"
+#include "host/json/hjson.h"
+#include "host/model/expression.h"
+#include "host/options/option.h"
 #include "tests/fuzz/harness.h"
 
 #include <stdlib.h>

@@ -2,7 +2,7 @@
 #ifndef TESTS_SUPPORT_CHECKPOINTS_H
 #define TESTS_SUPPORT_CHECKPOINTS_H
 
-#include "host/formats/adapter.h"
+#include "host/formats/peft/adapter.h"
 #include "tests/support/support.h"
 
 /* What the last call opened, and the last warning that it gave, or "". */

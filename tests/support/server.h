@@ -2,7 +2,7 @@
 #ifndef TESTS_SUPPORT_SERVER_H
 #define TESTS_SUPPORT_SERVER_H
 
-#include "host/base/info.h"
+#include "host/json/info.h"
 #include "tests/support/model.h"
 #include "tests/support/support.h"
 

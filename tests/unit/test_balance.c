@@ -1,4 +1,4 @@
-#include "host/plan/balance.h"
+#include "host/placement/balance.h"
 #include "tests/support/support.h"
 
 #include <math.h>

@@ -1,8 +1,8 @@
 #include "host/base/checked.h"
 #include "host/base/dtype.h"
-#include "host/base/info.h"
 #include "host/base/map.h"
 #include "host/base/text.h"
+#include "host/json/info.h"
 #include "tests/support/support.h"
 
 START_TEST(shapes_are_checked) {

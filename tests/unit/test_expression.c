@@ -1,4 +1,4 @@
-#include "host/plan/expression.h"
+#include "host/model/expression.h"
 #include "tests/support/support.h"
 
 #include <string.h>

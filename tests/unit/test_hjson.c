@@ -1,4 +1,4 @@
-#include "host/config/hjson.h"
+#include "host/json/hjson.h"
 #include "tests/support/support.h"
 
 #include <math.h>

@@ -1,5 +1,5 @@
-#include "kernels/float_mode.h"
-#include "kernels/steps.h"
+#include "kernels/cpu/float_mode.h"
+#include "kernels/cpu/steps.h"
 #include "tests/support/copies.h"
 #include "tests/support/support.h"
 

@@ -1,5 +1,5 @@
 /* Paddle's files, written and read. tests/peers holds them against Paddle itself. */
-#include "host/export/pickler.h"
+#include "host/formats/paddle/pickler.h"
 #include "tests/support/export_job.h"
 #include "tests/support/support.h"
 

@@ -1,5 +1,5 @@
 #include "host/formats/limits.h"
-#include "host/formats/pickle.h"
+#include "host/formats/torch/pickle.h"
 #include "tests/support/pickles.h"
 #include "tests/support/support.h"
 

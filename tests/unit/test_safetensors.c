@@ -1,5 +1,5 @@
 #include "host/formats/limits.h"
-#include "host/formats/safetensors.h"
+#include "host/formats/safetensors/reader.h"
 #include "tests/support/checkpoints.h"
 #include "tests/support/pickles.h"
 

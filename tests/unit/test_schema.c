@@ -1,5 +1,5 @@
 /* Tables that the built-in plugins do not have: other indices, conditions by layer, mistakes. */
-#include "host/plan/packing.h"
+#include "host/layout/layout.h"
 #include "tests/support/support.h"
 
 static const ldr_value values[] = {

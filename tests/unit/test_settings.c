@@ -1,8 +1,8 @@
-#include "host/config/option.h"
+#include "host/options/option.h"
 #include "tests/support/support.h"
 
 #include "host/base/checked.h"
-#include "host/base/info.h"
+#include "host/json/info.h"
 
 #include <glob.h>
 #include <stdlib.h>

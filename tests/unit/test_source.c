@@ -1,4 +1,4 @@
-#include "host/io/source.h"
+#include "host/storage/source.h"
 #include "tests/support/support.h"
 
 #include <stdlib.h>

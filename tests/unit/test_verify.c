@@ -1,5 +1,5 @@
-#include "host/export/nonfinite.h"
-#include "host/export/verify.h"
+#include "host/check/nonfinite.h"
+#include "host/check/verify.h"
 #include "tests/support/export_job.h"
 #include "tests/support/model.h"
 #include "tests/support/support.h"

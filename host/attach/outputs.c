@@ -1,0 +1,114 @@
+#include "host/attach/outputs.h"
+
+#include "host/base/text.h"
+
+/* Outputs are lists, which parse several times as fast as objects:
+ * [name, dtype, shape, rank, layer, split axis, linear, alias or -1, tied copy]. */
+static json_t *encode_output(const ldr_output *output) {
+    json_t *shape = json_array();
+    for (int axis = 0; axis < output->ndim; axis++)
+        if (json_array_append_new(shape, json_integer(output->shape[axis])) != 0) {
+            json_decref(shape);
+            return NULL;
+        }
+    json_int_t alias = output->alias_of == LDR_NO_ALIAS ? -1 : (json_int_t)output->alias_of;
+    return json_pack("[ssoiIibIb]", output->name, ldr_dtype_of(output->dtype)->name, shape,
+                     output->rank, (json_int_t)output->layer, output->split_axis, output->linear,
+                     alias, output->tied_copy);
+}
+
+json_t *ldr_wire_encode_manifest(const ldr_manifest *manifest) {
+    json_t *outputs = json_array();
+    for (size_t i = 0; i < manifest->count; i++)
+        if (json_array_append_new(outputs, encode_output(&manifest->outputs[i])) != 0) {
+            json_decref(outputs);
+            return NULL;
+        }
+    json_t *all_ranks =
+        manifest->all_ranks ? ldr_wire_encode_manifest(manifest->all_ranks) : json_null();
+    return json_pack("{so so ss si si si ss* sO* sO*}", "all_ranks", all_ranks, "outputs", outputs,
+                     "layout", ldr_layout_name(manifest->layout), "tp", manifest->tp, "pp",
+                     manifest->pp, "rank", manifest->rank, "plugin", manifest->plugin, "config",
+                     manifest->config, "probes", manifest->probes);
+}
+
+static ldr_status decode_shape(const json_t *encoded, ldr_arena *arena, ldr_output *output,
+                               ldr_error *error) {
+    output->ndim = (int)json_array_size(encoded);
+    int64_t *shape = LDR_NEW(arena, int64_t, (size_t)output->ndim + 1);
+    if (!shape)
+        return ldr_out_of_memory(error);
+    for (int axis = 0; axis < output->ndim; axis++) {
+        const json_t *size = json_array_get(encoded, (size_t)axis);
+        shape[axis] = json_is_integer(size) ? json_integer_value(size) : -1;
+    }
+    output->shape = shape;
+    if (!json_is_array(encoded) || output->dtype == LDR_DTYPE_NONE ||
+        !ldr_shape_bytes(output->dtype, shape, output->ndim, &output->bytes))
+        return ldr_wire_malformed(error, "type or shape of a tensor");
+    return LDR_OK;
+}
+
+static ldr_status decode_output(json_t *encoded, ldr_arena *arena, const ldr_manifest *manifest,
+                                ldr_output *output, ldr_error *error) {
+    const char *name, *dtype;
+    json_t *shape;
+    json_int_t layer, alias;
+    int linear, tied_copy;
+    if (json_unpack(encoded, "[ssoiIibIb]", &name, &dtype, &shape, &output->rank, &layer,
+                    &output->split_axis, &linear, &alias, &tied_copy) != 0 ||
+        alias >= (json_int_t)manifest->count || output->rank < 0 || output->rank >= LDR_MAX_RANKS)
+        return ldr_wire_malformed(error, "list of tensors");
+    output->dtype = ldr_dtype_named(dtype);
+    output->layer = layer;
+    output->linear = linear;
+    output->alias_of = alias < 0 ? LDR_NO_ALIAS : (size_t)alias;
+    output->tied_copy = tied_copy;
+    output->name = ldr_arena_string(arena, name);
+    return output->name ? decode_shape(shape, arena, output, error) : ldr_out_of_memory(error);
+}
+
+static ldr_layout layout_named(const char *name) {
+    for (ldr_layout layout = LDR_LAYOUT_FUSED; layout <= LDR_LAYOUT_PARTS; layout++)
+        if (ldr_equal(ldr_layout_name(layout), name))
+            return layout;
+    return LDR_LAYOUT_UNSET;
+}
+
+static ldr_status decode_tensors(json_t *encoded, ldr_arena *arena, ldr_manifest *manifest,
+                                 ldr_error *error) {
+    json_t *outputs;
+    const char *layout, *plugin = NULL;
+    if (json_unpack(encoded, "{so ss si si si s?s}", "outputs", &outputs, "layout", &layout, "tp",
+                    &manifest->tp, "pp", &manifest->pp, "rank", &manifest->rank, "plugin",
+                    &plugin) != 0)
+        return ldr_wire_malformed(error, "manifest");
+    manifest->layout = layout_named(layout);
+    if (!json_is_array(outputs) || manifest->layout == LDR_LAYOUT_UNSET || manifest->tp < 1 ||
+        manifest->pp < 1)
+        return ldr_wire_malformed(error, "manifest");
+    manifest->plugin = plugin ? ldr_arena_string(arena, plugin) : NULL;
+    manifest->outputs = LDR_NEW(arena, ldr_output, json_array_size(outputs) + 1);
+    if (!manifest->outputs || (plugin && !manifest->plugin))
+        return ldr_out_of_memory(error);
+    manifest->count = json_array_size(outputs);
+    for (size_t i = 0; i < manifest->count; i++)
+        LDR_TRY(decode_output(json_array_get(outputs, i), arena, manifest, &manifest->outputs[i],
+                              error));
+    return LDR_OK;
+}
+
+ldr_status ldr_wire_decode_manifest(json_t *encoded, ldr_arena *arena, ldr_manifest *manifest,
+                                    ldr_error *error) {
+    manifest->config = json_incref(json_object_get(encoded, "config"));
+    manifest->probes = json_incref(json_object_get(encoded, "probes"));
+    LDR_TRY(decode_tensors(encoded, arena, manifest, error));
+    json_t *encoded_ranks = json_object_get(encoded, "all_ranks");
+    if (!json_is_object(encoded_ranks))
+        return LDR_OK;
+    /* It borrows the JSON. */
+    ldr_manifest *all_ranks = ldr_arena_copy(arena, manifest, 1, sizeof *manifest);
+    manifest->all_ranks = all_ranks;
+    return all_ranks ? decode_tensors(encoded_ranks, arena, all_ranks, error)
+                     : ldr_out_of_memory(error);
+}

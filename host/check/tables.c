@@ -1,0 +1,167 @@
+/* Checks a specimen against what the fused layout promises to engines, and against its modules. */
+#include "host/check/plugin.h"
+
+#include "host/base/checked.h"
+#include "host/base/text.h"
+#include "host/model/description.h"
+
+typedef enum width { NONE, HIDDEN, VOCABULARY, QKV, ATTENDED, FFN } width;
+
+/* The tensors that every family shares. A plugin's own are free in shape. */
+static const struct promise {
+    const char *name; /* after "layers.N." */
+    width shape[2];
+} promises[] = {
+    {"embedding", {VOCABULARY, HIDDEN}},     {"lm_head", {VOCABULARY, HIDDEN}},
+    {"final_norm.weight", {HIDDEN}},         {"final_norm.bias", {HIDDEN}},
+    {"attn_norm.weight", {HIDDEN}},          {"attn_norm.bias", {HIDDEN}},
+    {"attn.qkv.weight", {HIDDEN, QKV}},      {"attn.qkv.bias", {QKV}},
+    {"attn.out.weight", {ATTENDED, HIDDEN}}, {"attn.out.bias", {HIDDEN}},
+    {"ffn_norm.weight", {HIDDEN}},           {"ffn_norm.bias", {HIDDEN}},
+    {"ffn.gate.weight", {HIDDEN, FFN}},      {"ffn.gate.bias", {FFN}},
+    {"ffn.up.weight", {HIDDEN, FFN}},        {"ffn.up.bias", {FFN}},
+    {"ffn.down.weight", {FFN, HIDDEN}},      {"ffn.down.bias", {HIDDEN}},
+};
+
+static const struct promise *promise_for(const char *name) {
+    if (ldr_starts_with(name, "layers.")) {
+        name += strlen("layers.");
+        name += strspn(name, "0123456789.");
+    }
+    for (size_t i = 0; i < LDR_COUNT(promises); i++)
+        if (ldr_equal(name, promises[i].name))
+            return &promises[i];
+    return NULL;
+}
+
+static long long value_of(const ldr_schema *schema, const char *name) {
+    return json_integer_value(json_object_get(schema->values, name));
+}
+
+/* What one of `tp` ranks holds. */
+static int64_t size_of(const ldr_schema *schema, width which, int tp) {
+    int64_t heads = value_of(schema, "heads") / tp;
+    const int64_t sizes[] = {
+        [HIDDEN] = value_of(schema, "hidden"),
+        [VOCABULARY] = (schema->vocab + tp - 1) / tp,
+        [QKV] = heads + 2 * LDR_MAX(schema->kv_heads / tp, 1),
+        [ATTENDED] = heads,
+        [FFN] = value_of(schema, "ffn") / tp,
+    };
+    int64_t size = sizes[which];
+    if ((which == QKV || which == ATTENDED) && !ldr_multiply(size, schema->head_dim, &size))
+        return INT64_MAX;
+    return size;
+}
+
+static ldr_status keep_promises(const ldr_specimen *specimen, int tp, const char *advice,
+                                ldr_error *error) {
+    const ldr_schema *schema = &specimen->schema;
+    for (size_t i = 0; i < specimen->fused.count; i++) {
+        const ldr_pack *pack = &specimen->fused.packs[i];
+        const struct promise *promise = promise_for(pack->name);
+        if (!promise)
+            continue;
+        int64_t found[2] = {0}, expected[2];
+        int ndim = ldr_pack_shape(pack, tp, found), expected_ndim = promise->shape[1] ? 2 : 1;
+        for (int axis = 0; axis < expected_ndim; axis++)
+            expected[axis] = size_of(schema, promise->shape[axis], tp);
+        if (ndim == expected_ndim && memcmp(found, expected, ndim * sizeof *found) == 0)
+            continue;
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s has the shape %s at tp %d, where engines expect %s (hidden %lld, heads "
+                        "%lld, kv_heads %lld, head_dim %lld, ffn %lld, vocab %lld). %s",
+                        pack->name, ldr_shape_text(found, ndim).text, tp,
+                        ldr_shape_text(expected, expected_ndim).text, value_of(schema, "hidden"),
+                        value_of(schema, "heads"), value_of(schema, "kv_heads"),
+                        value_of(schema, "head_dim"), value_of(schema, "ffn"),
+                        value_of(schema, "vocab"), advice);
+    }
+    return LDR_OK;
+}
+
+ldr_status ldr_check_shapes(ldr_specimen *specimen, ldr_error *error) {
+    json_t *config = NULL;
+    ldr_status status =
+        ldr_hf_config(&specimen->schema, LDR_F32, specimen->schema.tied, &config, error);
+    json_decref(config);
+    LDR_TRY(status);
+    return keep_promises(specimen, 1, "Check its rows, columns and LDR_PART_TARGET_TRANSPOSED",
+                         error);
+}
+
+static ldr_status check_stages(const ldr_schema *schema, ldr_error *error) {
+    for (size_t i = 0; i < schema->slabs.count; i++) {
+        const ldr_slab *slab = &schema->slabs.items[i];
+        bool is_last = slab == schema->head || ldr_starts_with(slab->target, "final_norm.");
+        bool goes_last = slab->part->flags & LDR_PART_LAST_STAGE;
+        if (is_last && !goes_last)
+            return ldr_fail(error, LDR_ERROR_MODEL, "%s needs LDR_PART_LAST_STAGE", slab->target);
+        if (slab == schema->embedding && goes_last)
+            return ldr_fail(error, LDR_ERROR_MODEL, "embedding must not have LDR_PART_LAST_STAGE");
+    }
+    return LDR_OK;
+}
+
+ldr_status ldr_check_splits(ldr_specimen *specimen, ldr_error *error) {
+    LDR_TRY(ldr_check_split(&specimen->schema, LDR_CHECK_TP, LDR_CHECK_PP, error));
+    LDR_TRY(check_stages(&specimen->schema, error));
+    return keep_promises(specimen, LDR_CHECK_TP, "Check its split", error);
+}
+
+typedef struct ownership {
+    ldr_specimen *specimen;
+    bool *owned; /* one per tensor of the hf layout */
+} ownership;
+
+static ldr_status visit_module(void *context, const void *row, const ldr_scope *scope,
+                               ldr_error *error) {
+    const ownership *owners = context;
+    const ldr_module *module = row;
+    const char *name, *widths[] = {module->width_in, module->width_out};
+    bool present;
+    int64_t size;
+    ldr_status status = ldr_evaluate_condition(module->when, scope, &present, error);
+    for (size_t i = 0; status == LDR_OK && present && i < LDR_COUNT(widths); i++)
+        if (widths[i])
+            status = ldr_evaluate_size(widths[i], scope, 0, &size, error);
+    if (status != LDR_OK)
+        ldr_error_prepend(error, "module %s: ", module->name);
+    if (status != LDR_OK || !present)
+        return status;
+    LDR_TRY(ldr_name_of(module->stored ? module->stored : module->name, scope,
+                        &owners->specimen->schema.arena, &name, error));
+    for (size_t i = 0; i < owners->specimen->hf.count; i++) {
+        const char *source = owners->specimen->hf.packs[i].name;
+        owners->owned[i] |= ldr_starts_with(source, name) && source[strlen(name)] == '.';
+    }
+    return LDR_OK;
+}
+
+static ldr_status check_alias(const ldr_variant *variant, const ldr_alias *alias,
+                              ldr_error *error) {
+    for (uint32_t i = 0; i < variant->parts.count; i++) {
+        const char *source = LDR_ROWS(ldr_part, variant->parts)[i].source;
+        if (source && ldr_equal(source, alias->source))
+            return LDR_OK;
+    }
+    return ldr_fail(error, LDR_ERROR_MODEL, "the alias %s stands for %s, which is no part's source",
+                    alias->stored, alias->source);
+}
+
+ldr_status ldr_check_modules(ldr_specimen *specimen, ldr_error *error) {
+    const ldr_variant *variant = specimen->schema.variant;
+    for (uint32_t i = 0; i < variant->aliases.count; i++)
+        LDR_TRY(check_alias(variant, &LDR_ROWS(ldr_alias, variant->aliases)[i], error));
+    ownership owners = {specimen, LDR_NEW(&specimen->schema.arena, bool, specimen->hf.count)};
+    if (!owners.owned)
+        return ldr_out_of_memory(error);
+    LDR_TRY(ldr_schema_expand(&specimen->schema, variant->modules, visit_module, &owners, error));
+    for (size_t i = 0; variant->modules.count > 0 && i < specimen->hf.count; i++)
+        if (!owners.owned[i])
+            return ldr_fail(error, LDR_ERROR_MODEL,
+                            "%s lies in no module, so a device map would miss it. Add a row to "
+                            "modules",
+                            specimen->hf.packs[i].name);
+    return LDR_OK;
+}

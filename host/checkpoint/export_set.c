@@ -1,0 +1,297 @@
+#include "host/checkpoint/export_set.h"
+
+#include "host/base/text.h"
+#include "host/formats/export_record.h"
+#include "host/formats/identify.h"
+#include "host/formats/safetensors/reader.h"
+#include "host/formats/stored.h"
+
+#include <dirent.h>
+#include <stdlib.h>
+
+ldr_status ldr_export_add_file(ldr_checkpoint *checkpoint, const ldr_source *source, int shard,
+                               const ldr_warnings *warnings, ldr_error *error) {
+    size_t first = checkpoint->tensors.count;
+    json_t *metadata = NULL;
+    ldr_status status = ldr_safetensors_add(checkpoint, source, shard, &metadata, error);
+    if (status == LDR_OK)
+        status = ldr_record_read(checkpoint, source->path, metadata, first, warnings, error);
+    json_decref(metadata);
+    return status;
+}
+
+ldr_status ldr_export_follow_pending(ldr_checkpoint *checkpoint, const char *name,
+                                     const ldr_warnings *warnings, ldr_error *error) {
+    const char *pending = name ? ldr_path_join(&checkpoint->arena, checkpoint->folder, name) : NULL;
+    if (!pending)
+        return ldr_out_of_memory(error);
+    if (!ldr_path_is_folder(pending))
+        return LDR_OK;
+    ldr_folder folder;
+    ldr_status status = ldr_folder_list(checkpoint, pending, &folder, error);
+    if (status == LDR_OK && folder.names.count > 0) {
+        ldr_warn(warnings,
+                 "an export into %s was interrupted at its very end; it is read, whole, from %s. "
+                 "Export again with --force before other programs use the folder",
+                 checkpoint->folder, name);
+        checkpoint->path = checkpoint->folder = pending;
+    }
+    free(folder.names.items);
+    return status;
+}
+
+void ldr_export_mention_kept(const ldr_checkpoint *checkpoint, ldr_error *error) {
+    DIR *listing = checkpoint->folder ? opendir(checkpoint->folder) : NULL;
+    if (!listing)
+        return;
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        if (ldr_starts_with(entry->d_name, LDR_KEPT_FOLDER))
+            ldr_error_append(error,
+                             ". Not all ranks of the last export finished; the one that they were "
+                             "replacing is whole in %s/%s",
+                             checkpoint->folder, entry->d_name);
+    closedir(listing);
+}
+
+ldr_status ldr_require_all(const char *path, const char *thing, const bool *present, int count,
+                           int base, ldr_error *error) {
+    ldr_error list = {0};
+    int missing = 0;
+    for (int i = 0; i < count; i++) {
+        int first = i;
+        while (i < count && !present[i])
+            i++;
+        if (i - first > 16)
+            ldr_error_append(&list, "%s%d to %d", missing ? ", " : "", first + base, i - 1 + base);
+        for (int k = first; i - first <= 16 && k < i; k++)
+            ldr_error_append(&list, "%s%d", missing || k > first ? ", " : "", k + base);
+        missing += i - first;
+    }
+    if (missing == 0)
+        return LDR_OK;
+    return ldr_fail(error, LDR_ERROR_NOT_FOUND,
+                    "%s is incomplete: of its %d %ss, %s%s %.3400s %s missing. Put all of the "
+                    "files in one folder and name that, or export them again",
+                    path, count, thing, thing, missing > 1 ? "s" : "", list.message,
+                    missing > 1 ? "are" : "is");
+}
+
+/* ---- Ranks ---- */
+
+static void clear_tensors(ldr_checkpoint *checkpoint) {
+    checkpoint->tensors.count = 0;
+    checkpoint->name_bytes = 0;
+    ldr_map_free(&checkpoint->positions);
+    checkpoint->positions = (ldr_map){0};
+}
+
+ldr_status ldr_export_check_rank(const ldr_checkpoint *checkpoint, int rank, ldr_error *error) {
+    const ldr_record *record = checkpoint->exported.records;
+    if (!record->intact || record->rank < 0)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s is not rank %d as an export wrote it: its metadata is missing, or does "
+                        "not describe its tensors. Export that rank again",
+                        record->file, rank);
+    if (record->rank != rank)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s should hold rank %d, and holds rank %d: it was renamed or copied",
+                        record->file, rank, record->rank);
+    return LDR_OK;
+}
+
+static ldr_status check_replica(const ldr_checkpoint *checkpoint, const ldr_stored *replica,
+                                ldr_error *error) {
+    const ldr_stored *kept =
+        ldr_checkpoint_find(checkpoint, replica->name, replica->shard % checkpoint->shard_count);
+    if (kept && kept->checksum == replica->checksum)
+        return LDR_OK;
+    return ldr_fail(error, LDR_ERROR_MODEL,
+                    "%s mixes files of different exports: %s in %s differs from that of rank %d, "
+                    "which it should repeat. Export all of them again, with --force",
+                    checkpoint->path, replica->name, replica->file,
+                    replica->shard % checkpoint->shard_count);
+}
+
+/* The tensors of one rank, among those of all. */
+typedef struct member {
+    int rank;
+    size_t first, count;
+} member;
+
+/* Makes the chosen ranks the shards, and sets the others aside. */
+static ldr_status regroup(ldr_checkpoint *checkpoint, member *chosen, ldr_error *error) {
+    size_t count = checkpoint->tensors.count, spare = 0;
+    ldr_stored *all =
+        ldr_arena_copy(&checkpoint->arena, checkpoint->tensors.items, count, sizeof *all);
+    if (!all)
+        return ldr_out_of_memory(error);
+    for (size_t i = 0; i < count; i++) {
+        member *owner = &chosen[all[i].shard % checkpoint->shard_count];
+        if (owner->rank == all[i].shard && owner->count++ == 0)
+            owner->first = i;
+    }
+    clear_tensors(checkpoint);
+    for (int shard = 0; shard < checkpoint->shard_count; shard++)
+        for (size_t i = 0; i < chosen[shard].count; i++) {
+            ldr_stored tensor = all[chosen[shard].first + i];
+            tensor.shard = shard;
+            LDR_TRY(ldr_stored_add(checkpoint, &tensor, error));
+        }
+    for (size_t i = 0; i < count; i++) {
+        if (chosen[all[i].shard % checkpoint->shard_count].rank == all[i].shard)
+            continue;
+        LDR_TRY(check_replica(checkpoint, &all[i], error));
+        all[spare++] = all[i];
+    }
+    checkpoint->exported.replicas = all;
+    checkpoint->exported.replica_count = spare;
+    return LDR_OK;
+}
+
+ldr_status ldr_export_join_ranks(ldr_checkpoint *checkpoint, ldr_error *error) {
+    LDR_TRY(ldr_records_agree(checkpoint, error));
+    const ldr_export_header *exported = &checkpoint->exported;
+    int count = exported->tp * exported->pp;
+    bool *present = LDR_NEW(&checkpoint->arena, bool, (size_t)count);
+    member *chosen = LDR_NEW(&checkpoint->arena, member, (size_t)count);
+    if (!present || !chosen)
+        return ldr_out_of_memory(error);
+    bool has_replicas = false;
+    /* The lowest rank comes last, and wins. */
+    for (const ldr_record *record = exported->records; record; record = record->next) {
+        has_replicas |= record->rank >= count;
+        present[record->rank % count] = true;
+        chosen[record->rank % count].rank = record->rank;
+    }
+    LDR_TRY(ldr_require_all(checkpoint->path, "rank", present, count, 0, error));
+    checkpoint->sharding = exported->layout == LDR_LAYOUT_RAW ? LDR_WHOLE : LDR_RANKS;
+    checkpoint->shard_count = count;
+    checkpoint->exported.records = NULL;
+    return has_replicas ? regroup(checkpoint, chosen, error) : LDR_OK;
+}
+
+static int rank_in_name(const char *name) {
+    return ldr_numbered_name(name, "rank-", ".safetensors");
+}
+
+static int compare_ranks(const void *left, const void *right) {
+    return rank_in_name(*(const char *const *)left) - rank_in_name(*(const char *const *)right);
+}
+
+static ldr_status add_rank(ldr_checkpoint *checkpoint, const char *name,
+                           const ldr_warnings *warnings, ldr_error *error) {
+    const char *path = ldr_path_join(&checkpoint->arena, checkpoint->folder, name);
+    ldr_source *source;
+    if (!path)
+        return ldr_out_of_memory(error);
+    LDR_TRY(ldr_files_open(checkpoint->files, path, &source, error));
+    LDR_TRY(ldr_check_download(source, error));
+    return ldr_export_add_file(checkpoint, source, rank_in_name(name), warnings, error);
+}
+
+static ldr_status add_ranks(ldr_checkpoint *checkpoint, ldr_folder *folder,
+                            const ldr_warnings *warnings, ldr_error *error) {
+    if (folder->names.count > 0)
+        qsort(folder->names.items, folder->names.count, sizeof(char *), compare_ranks);
+    ldr_status status = LDR_OK;
+    for (size_t i = 0; i < folder->names.count; i++) {
+        const char *name = folder->names.items[i];
+        if (rank_in_name(name) < 0)
+            continue;
+        LDR_TRY(add_rank(checkpoint, name, warnings, error));
+        if (status == LDR_OK)
+            status = ldr_export_check_rank(checkpoint, rank_in_name(name), error);
+    }
+    /* With no record at all, the files only happen to have such names. */
+    if (checkpoint->exported.layout == LDR_LAYOUT_UNSET) {
+        clear_tensors(checkpoint);
+        ldr_records_forget(checkpoint);
+        return LDR_OK;
+    }
+    checkpoint->format = "safetensors";
+    return status == LDR_OK ? ldr_export_join_ranks(checkpoint, error) : status;
+}
+
+static ldr_status find_ranks(ldr_checkpoint *checkpoint, bool even_beside_whole,
+                             const ldr_warnings *warnings, ldr_error *error) {
+    ldr_folder folder;
+    ldr_status status = ldr_folder_list(checkpoint, checkpoint->folder, &folder, error);
+    if (status == LDR_OK &&
+        (even_beside_whole || !(ldr_folder_has(&folder, "model.safetensors") ||
+                                ldr_folder_has(&folder, "model.safetensors.index.json"))))
+        status = add_ranks(checkpoint, &folder, warnings, error);
+    free(folder.names.items);
+    return status;
+}
+
+ldr_status ldr_export_find_ranks(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
+                                 ldr_error *error) {
+    return find_ranks(checkpoint, false, warnings, error);
+}
+
+/* For a rank's file that was named, or found under another name. */
+static ldr_status extend_to_set(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
+                                ldr_error *error) {
+    ldr_record *record = checkpoint->exported.records;
+    if (rank_in_name(ldr_path_name(record->file)) < 0 || record->tp * record->pp == 1) {
+        /* Its tensors were added as shard 0. */
+        record->rank %= record->tp * record->pp;
+        return ldr_export_join_ranks(checkpoint, error);
+    }
+    clear_tensors(checkpoint);
+    ldr_records_forget(checkpoint);
+    return find_ranks(checkpoint, true, warnings, error);
+}
+
+/* ---- Whole models ---- */
+
+static ldr_status require_shards(ldr_checkpoint *checkpoint, ldr_error *error) {
+    const ldr_record *records = checkpoint->exported.records;
+    bool *present = LDR_NEW(&checkpoint->arena, bool, (size_t)records->shards);
+    if (!present)
+        return ldr_out_of_memory(error);
+    for (const ldr_record *record = records; record; record = record->next)
+        present[record->shard - 1] = true;
+    return ldr_require_all(checkpoint->path, "shard", present, records->shards, 1, error);
+}
+
+/* People edit config.json, and expect what transformers would then do. */
+static ldr_status prefer_config_file(ldr_checkpoint *checkpoint, ldr_error *error) {
+    const char *path = ldr_path_join(&checkpoint->arena, checkpoint->folder, "config.json");
+    if (!path)
+        return ldr_out_of_memory(error);
+    if (checkpoint->exported.layout == LDR_LAYOUT_HF && ldr_path_exists(path)) {
+        json_decref(checkpoint->config);
+        checkpoint->config = NULL;
+        checkpoint->config_path = NULL;
+    }
+    return LDR_OK;
+}
+
+ldr_status ldr_export_finish(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
+                             ldr_error *error) {
+    const ldr_record *records = checkpoint->exported.records;
+    if (!records || checkpoint->exported.layout == LDR_LAYOUT_UNSET)
+        return LDR_OK;
+    LDR_TRY(ldr_records_agree(checkpoint, error));
+    if (!records->next && records->rank >= 0)
+        return extend_to_set(checkpoint, warnings, error);
+    for (const ldr_record *record = records; record; record = record->next) {
+        if (record->intact && record->rank >= 0)
+            return ldr_fail(error, LDR_ERROR_MODEL,
+                            "%s is rank %d of an export, and cannot be a shard of %s", record->file,
+                            record->rank, checkpoint->path);
+    }
+    for (const ldr_record *record = records; record; record = record->next) {
+        if (record->intact)
+            continue;
+        ldr_warn(
+            warnings,
+            "%s is not as the export wrote it, so nothing shows that the shards belong together",
+            record->file);
+        ldr_records_forget(checkpoint);
+        return LDR_OK;
+    }
+    LDR_TRY(require_shards(checkpoint, error));
+    return prefer_config_file(checkpoint, error);
+}

@@ -1,0 +1,12 @@
+/* Which of a folder's files are the model. */
+#ifndef LDR_CHECKPOINT_FIND_H
+#define LDR_CHECKPOINT_FIND_H
+
+#include "host/formats/folder.h"
+
+/* Adds the weights in the folder at checkpoint->path. If it has none, usable or not, this succeeds
+ * and leaves checkpoint->format NULL. */
+ldr_status ldr_add_folder(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
+                          ldr_error *error);
+
+#endif

@@ -1,0 +1,120 @@
+#include "host/checkpoint/hub.h"
+
+#include "host/base/text.h"
+#include "host/formats/folder.h"
+
+#include <stdlib.h>
+
+static const char *cache_folder(ldr_arena *arena) {
+    static const struct {
+        const char *variable, *below;
+    } places[] = {{"HF_HUB_CACHE", ""},
+                  {"HUGGINGFACE_HUB_CACHE", ""},
+                  {"HF_HOME", "/hub"},
+                  {"XDG_CACHE_HOME", "/huggingface/hub"},
+                  {"HOME", "/.cache/huggingface/hub"}};
+    const char *home = getenv("HOME");
+    for (size_t i = 0; i < LDR_COUNT(places); i++) {
+        const char *value = getenv(places[i].variable);
+        if (!value || !value[0])
+            continue;
+        bool from_home = home && ldr_starts_with(value, "~/");
+        return ldr_arena_format(arena, "%s%s%s", from_home ? home : "", value + from_home,
+                                places[i].below);
+    }
+    return "/.cache/huggingface/hub";
+}
+
+static size_t word_length(const char *text) {
+    if (text[0] == '.' || text[0] == '-')
+        return 0;
+    return strspn(text, "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_.");
+}
+
+typedef struct hub_name {
+    int owner_length; /* 0 for the oldest models, which have no owner */
+    int length;       /* without the revision */
+    const char *revision;
+} hub_name;
+
+static bool parse_name(const char *text, hub_name *name) {
+    size_t first = word_length(text);
+    size_t second = first > 0 && text[first] == '/' ? word_length(text + first + 1) : 0;
+    size_t length = second > 0 ? first + 1 + second : first;
+    *name = (hub_name){second > 0 ? (int)first : 0, (int)length,
+                       text[length] == '@' ? text + length + 1 : "main"};
+    return first > 0 && length < 200 && (!text[length] || text[length] == '@') &&
+           ldr_path_stays_inside(name->revision);
+}
+
+/* Leaves *snapshot NULL if the revision is not there. */
+static ldr_status find_snapshot(ldr_checkpoint *checkpoint, const char *repository,
+                                const char *revision, const char **snapshot, ldr_error *error) {
+    ldr_arena *arena = &checkpoint->arena;
+    const char *reference = ldr_arena_format(arena, "%s/refs/%s", repository, revision);
+    if (!reference)
+        return ldr_out_of_memory(error);
+    LDR_TRY(ldr_files_permit(checkpoint->files, reference, error));
+    if (ldr_path_exists(reference))
+        LDR_TRY(ldr_read_line_file(checkpoint, reference, &revision, error));
+    const char *path = ldr_arena_format(arena, "%s/snapshots/%s", repository, revision);
+    if (!path)
+        return ldr_out_of_memory(error);
+    LDR_TRY(ldr_files_permit(checkpoint->files, path, error));
+    if (ldr_path_stays_inside(revision) && ldr_path_is_folder(path))
+        *snapshot = path;
+    return LDR_OK;
+}
+
+static ldr_status find_in_cache(ldr_checkpoint *checkpoint, const char *text, const hub_name *name,
+                                ldr_error *error) {
+    const char *cache = cache_folder(&checkpoint->arena);
+    int skipped = name->owner_length > 0 ? name->owner_length + 1 : 0;
+    const char *repository =
+        !cache ? NULL
+               : ldr_arena_format(&checkpoint->arena, "%s/models--%.*s%s%.*s", cache,
+                                  name->owner_length, text, skipped ? "--" : "",
+                                  name->length - skipped, text + skipped);
+    if (!repository)
+        return ldr_out_of_memory(error);
+    LDR_TRY(find_snapshot(checkpoint, repository, name->revision, &checkpoint->path, error));
+    if (checkpoint->path)
+        return LDR_OK;
+    ldr_error_set(error, LDR_ERROR_NOT_FOUND, "%s is missing: there is no such file or folder",
+                  text);
+    if (name->owner_length > 0)
+        ldr_error_append(error,
+                         ", and no such model in the Hugging Face cache (%s). To download it, run: "
+                         "hf download %.*s%s%s",
+                         cache, name->length, text, text[name->length] ? " --revision " : "",
+                         text[name->length] ? name->revision : "");
+    return LDR_ERROR_NOT_FOUND;
+}
+
+static ldr_status take_local(ldr_checkpoint *checkpoint, const char *path, ldr_error *error) {
+    if (strstr(path, "models--") && ldr_path_is_folder(path))
+        LDR_TRY(find_snapshot(checkpoint, path, "main", &checkpoint->path, error));
+    if (!checkpoint->path)
+        checkpoint->path = ldr_arena_string(&checkpoint->arena, path);
+    return checkpoint->path ? LDR_OK : ldr_out_of_memory(error);
+}
+
+ldr_status ldr_locate(ldr_checkpoint *checkpoint, const char *path, ldr_error *error) {
+    hub_name name;
+    ldr_status permitted = ldr_files_permit(checkpoint->files, path, error);
+    if (permitted == LDR_OK && ldr_path_exists(path))
+        return take_local(checkpoint, path, error);
+    bool in_hub_form = parse_name(path, &name);
+    if (permitted != LDR_OK) {
+        /* The current folder may lie outside the roots while the cache lies inside. */
+        bool cached = permitted == LDR_ERROR_DENIED && in_hub_form &&
+                      find_in_cache(checkpoint, path, &name, NULL) == LDR_OK;
+        return cached ? LDR_OK : permitted;
+    }
+    ldr_status status =
+        in_hub_form ? find_in_cache(checkpoint, path, &name, error) : LDR_ERROR_DENIED;
+    if (status != LDR_ERROR_DENIED)
+        return status;
+    return ldr_fail(error, LDR_ERROR_NOT_FOUND, "%s is missing: there is no such file or folder",
+                    path);
+}

@@ -1,0 +1,103 @@
+#include "host/formats/checkpoint.h"
+
+#include "host/base/text.h"
+#include "host/checkpoint/export_set.h"
+#include "host/checkpoint/find.h"
+#include "host/checkpoint/hub.h"
+#include "host/checkpoint/weights.h"
+#include "host/formats/export_record.h"
+#include "host/formats/json_text.h"
+#include "host/formats/paddle/paddle.h"
+
+#include <stdlib.h>
+
+static ldr_status add_weights(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
+                              ldr_error *error) {
+    const char *path = checkpoint->path;
+    if (ldr_path_is_folder(path)) {
+        checkpoint->folder = path;
+        LDR_TRY(ldr_export_follow_pending(checkpoint, LDR_PENDING_FOLDER, warnings, error));
+        LDR_TRY(ldr_export_find_ranks(checkpoint, warnings, error));
+        return checkpoint->format ? LDR_OK : ldr_add_folder(checkpoint, warnings, error);
+    }
+    /* Beside a link, not beside its target: a cache's blobs have no siblings. */
+    checkpoint->folder = ldr_path_parent(&checkpoint->arena, path);
+    if (!checkpoint->folder)
+        return ldr_out_of_memory(error);
+    if (ldr_ends_with(path, ".index.json"))
+        return ldr_add_indexed_files(checkpoint, path, warnings, error);
+    return ldr_add_weights_file(checkpoint, path, 0, warnings, error);
+}
+
+static ldr_status find_weights(ldr_checkpoint *checkpoint, const char *path,
+                               const ldr_warnings *warnings, ldr_error *error) {
+    LDR_TRY(ldr_paddle_open_set(checkpoint, path, warnings, error));
+    if (checkpoint->format)
+        return LDR_OK;
+    LDR_TRY(ldr_locate(checkpoint, path, error));
+    LDR_TRY(add_weights(checkpoint, warnings, error));
+    return ldr_export_finish(checkpoint, warnings, error);
+}
+
+static ldr_status find_config(ldr_checkpoint *checkpoint, ldr_error *error) {
+    static const char *const names[] = {"config.json", "params.json"};
+    /* Some folders hold a model twice, and then params.json goes with the consolidated files. */
+    size_t first =
+        checkpoint->tensors.count > 0 &&
+        ldr_starts_with(ldr_path_name(checkpoint->tensors.items[0].file), "consolidated");
+    for (size_t i = 0; i < LDR_COUNT(names) && !checkpoint->config_path; i++) {
+        const char *path = ldr_path_join(&checkpoint->arena, checkpoint->folder,
+                                         names[(first + i) % LDR_COUNT(names)]);
+        if (!path)
+            return ldr_out_of_memory(error);
+        LDR_TRY(ldr_files_permit(checkpoint->files, path, error));
+        if (ldr_path_exists(path))
+            checkpoint->config_path = path;
+    }
+    return LDR_OK;
+}
+
+static ldr_status read_config(ldr_checkpoint *checkpoint, ldr_error *error) {
+    ldr_error failure;
+    LDR_TRY(find_config(checkpoint, error));
+    if (!checkpoint->config_path)
+        return LDR_OK;
+    ldr_status status = ldr_json_read_object(checkpoint->files, checkpoint->config_path,
+                                             &checkpoint->config, &failure);
+    if (status == LDR_OK)
+        return LDR_OK;
+    if (!checkpoint->format || (status != LDR_ERROR_MODEL && status != LDR_ERROR_NOT_FOUND))
+        return ldr_fail(error, status, "%s", failure.message);
+    checkpoint->config_error = ldr_arena_string(&checkpoint->arena, failure.message);
+    return checkpoint->config_error ? LDR_OK : ldr_out_of_memory(error);
+}
+
+ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
+                               ldr_checkpoint *checkpoint, ldr_error *error) {
+    *checkpoint = (ldr_checkpoint){.files = files, .weights_prefix = "", .shard_count = 1};
+    ldr_status status = find_weights(checkpoint, path, warnings, error);
+    if (status == LDR_ERROR_MODEL || status == LDR_ERROR_NOT_FOUND)
+        ldr_export_mention_kept(checkpoint, error);
+    LDR_TRY(status);
+    /* A config.json does not describe Paddle's files, whose linear weights are transposed. */
+    bool paddle = checkpoint->format && ldr_equal(checkpoint->format, LDR_PADDLE_FORMAT);
+    if (!checkpoint->config && !paddle)
+        LDR_TRY(read_config(checkpoint, error));
+    if (!checkpoint->format && !checkpoint->config)
+        return ldr_fail(error, LDR_ERROR_NOT_FOUND,
+                        "%s holds no model: the weights (model.safetensors, pytorch_model.bin, "
+                        "their .index.json, consolidated.00.pth or a ZeRO checkpoint) and "
+                        "config.json are missing",
+                        checkpoint->path);
+    return LDR_OK;
+}
+
+void ldr_checkpoint_close(ldr_checkpoint *checkpoint) {
+    json_decref(checkpoint->config);
+    json_decref(checkpoint->exported.probes);
+    free(checkpoint->tensors.items);
+    free(checkpoint->crcs.items);
+    ldr_map_free(&checkpoint->positions);
+    ldr_arena_free(&checkpoint->arena);
+    *checkpoint = (ldr_checkpoint){0};
+}

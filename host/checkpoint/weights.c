@@ -1,0 +1,161 @@
+#include "host/checkpoint/weights.h"
+
+#include "host/base/text.h"
+#include "host/checkpoint/export_set.h"
+#include "host/formats/identify.h"
+#include "host/formats/json_text.h"
+#include "host/formats/limits.h"
+#include "host/formats/paddle/paddle.h"
+#include "host/formats/torch/torch.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+ldr_status ldr_add_weights_file(ldr_checkpoint *checkpoint, const char *path, int shard,
+                                const ldr_warnings *warnings, ldr_error *error) {
+    ldr_source *source;
+    ldr_content content;
+    if (!path)
+        return ldr_out_of_memory(error);
+    LDR_TRY(ldr_files_open(checkpoint->files, path, &source, error));
+    LDR_TRY(ldr_identify(source, &content, error));
+    if (content == LDR_CONTENT_PICKLE && ldr_ends_with(path, LDR_PADDLE_PARAMETERS))
+        return ldr_paddle_add_file(checkpoint, source, shard, NULL, warnings, error);
+    if (content != LDR_CONTENT_SAFETENSORS) {
+        checkpoint->format = "pytorch";
+        return ldr_torch_add(checkpoint, source, shard, warnings, error);
+    }
+    checkpoint->format = "safetensors";
+    return ldr_export_add_file(checkpoint, source, shard, warnings, error);
+}
+
+static bool is_missing(const char *path) {
+    return access(path, F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR);
+}
+
+ldr_status ldr_check_file_set(const ldr_checkpoint *checkpoint, const ldr_paths *paths,
+                              ldr_error *error) {
+    /* The rest of an error's room is for the folder and the remedy. */
+    enum { LIST_BYTES = 3400 };
+    size_t missing = 0, listed = 0, used = 0;
+    ldr_error names = {0};
+    for (size_t i = 0; i < paths->count; i++) {
+        const char *path = paths->items[i];
+        if (!path)
+            return ldr_out_of_memory(error);
+        LDR_TRY(ldr_files_permit(checkpoint->files, path, error));
+        if (!is_missing(path))
+            continue;
+        missing++;
+        if (used < LIST_BYTES) {
+            ldr_error_append(&names, "%s%s%s", listed++ ? ", " : "", ldr_path_name(path),
+                             ldr_path_exists(path) ? " (a dangling link)" : "");
+            used = strlen(names.message);
+        }
+    }
+    if (missing == 0)
+        return LDR_OK;
+    if (listed < missing)
+        ldr_error_append(&names, " and %zu more", missing - listed);
+    return ldr_fail(error, LDR_ERROR_NOT_FOUND,
+                    "%s is incomplete: %zu of its %zu shards %s missing: %s. Download or copy %s "
+                    "again",
+                    checkpoint->path, missing, paths->count, missing == 1 ? "is" : "are",
+                    names.message, missing == 1 ? "it" : "them");
+}
+
+ldr_status ldr_add_file_set(ldr_checkpoint *checkpoint, const ldr_paths *paths,
+                            const ldr_warnings *warnings, ldr_error *error) {
+    LDR_TRY(ldr_check_file_set(checkpoint, paths, error));
+    for (size_t i = 0; i < paths->count; i++) {
+        int shard = checkpoint->sharding == LDR_EVEN_SLICES ? (int)i : 0;
+        LDR_TRY(ldr_add_weights_file(checkpoint, paths->items[i], shard, warnings, error));
+    }
+    return LDR_OK;
+}
+
+/* ---- Indexes ---- */
+
+typedef struct shard_index {
+    const char *path, *folder;
+    json_t *root, *weight_map;
+    ldr_map path_of; /* from a file's name in the index */
+    ldr_paths paths;
+} shard_index;
+
+static int compare_paths(const void *a, const void *b) {
+    return strverscmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static ldr_status list_files(ldr_arena *arena, shard_index *index, ldr_error *error) {
+    const char *name;
+    json_t *value;
+    json_object_foreach(index->weight_map, name, value) {
+        const char *file = ldr_json_plain_string(value);
+        if (!file || !ldr_path_stays_inside(file))
+            return ldr_fail(error, LDR_ERROR_MODEL,
+                            "%s: %s must map to a file in the model's folder, not outside it; "
+                            "found %s",
+                            index->path, name, file ? file : "no name");
+        if (ldr_map_get(&index->path_of, file, 0))
+            continue;
+        if (index->paths.count >= LDR_MAX_SHARDS)
+            return ldr_fail(error, LDR_ERROR_MODEL, "%s names too many files; the limit is %d",
+                            index->path, LDR_MAX_SHARDS);
+        const char *path = ldr_path_join(arena, index->folder, file);
+        if (!path || !ldr_map_put(&index->path_of, file, 0, path) || !LDR_PUSH(&index->paths, path))
+            return ldr_out_of_memory(error);
+    }
+    if (index->paths.count == 0)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s names no files: expected a weight_map from tensors to shards",
+                        index->path);
+    qsort(index->paths.items, index->paths.count, sizeof(char *), compare_paths);
+    return LDR_OK;
+}
+
+static ldr_status check_index(const ldr_checkpoint *checkpoint, const shard_index *index,
+                              const ldr_warnings *warnings, ldr_error *error) {
+    const char *name;
+    json_t *value;
+    json_object_foreach(index->weight_map, name, value) {
+        const char *path = ldr_map_get(&index->path_of, json_string_value(value), 0);
+        const ldr_stored *tensor = ldr_checkpoint_find(checkpoint, name, 0);
+        if (!tensor || !ldr_equal(tensor->file, path))
+            return ldr_fail(error, LDR_ERROR_MODEL,
+                            "%s is missing from %s, where %s places it. The files may come from "
+                            "different revisions: download the model again, into an empty folder",
+                            name, path, ldr_path_name(index->path));
+    }
+    for (size_t i = 0; i < checkpoint->tensors.count; i++) {
+        const ldr_stored *tensor = &checkpoint->tensors.items[i];
+        if (!json_object_get(index->weight_map, tensor->name)) {
+            ldr_warn(warnings,
+                     "%s omits %zu of the tensors in its shards, such as %s; all are read",
+                     index->path, checkpoint->tensors.count - json_object_size(index->weight_map),
+                     tensor->name);
+            break;
+        }
+    }
+    return LDR_OK;
+}
+
+ldr_status ldr_add_indexed_files(ldr_checkpoint *checkpoint, const char *index_path,
+                                 const ldr_warnings *warnings, ldr_error *error) {
+    shard_index index = {.path = index_path};
+    index.folder = index_path ? ldr_path_parent(&checkpoint->arena, index_path) : NULL;
+    if (!index.folder)
+        return ldr_out_of_memory(error);
+    LDR_TRY(ldr_json_read_object(checkpoint->files, index_path, &index.root, error));
+    index.weight_map = json_object_get(index.root, "weight_map");
+    ldr_status status = list_files(&checkpoint->arena, &index, error);
+    if (status == LDR_OK)
+        status = ldr_add_file_set(checkpoint, &index.paths, warnings, error);
+    if (status == LDR_OK)
+        status = check_index(checkpoint, &index, warnings, error);
+    free(index.paths.items);
+    ldr_map_free(&index.path_of);
+    json_decref(index.root);
+    return status;
+}

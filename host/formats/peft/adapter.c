@@ -1,0 +1,233 @@
+#include "host/formats/peft/adapter.h"
+
+#include "host/base/text.h"
+#include "host/checkpoint/hub.h"
+#include "host/checkpoint/weights.h"
+#include "host/formats/json_text.h"
+#include "host/formats/peft/config.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+typedef enum role { FACTOR_A, FACTOR_B, MAGNITUDE, REPLACEMENT } role;
+
+typedef struct key_suffix {
+    const char *text;
+    role role;
+    bool of_embedding;
+    const char *changes; /* the suffix of the base tensor */
+} key_suffix;
+
+/* The first that fits is taken. The forms with "default" are those of a plain state_dict(). */
+static const key_suffix suffixes[] = {
+    {".lora_A.weight", FACTOR_A, false, "weight"},
+    {".lora_B.weight", FACTOR_B, false, "weight"},
+    {".lora_A.default.weight", FACTOR_A, false, "weight"},
+    {".lora_B.default.weight", FACTOR_B, false, "weight"},
+    {".lora_embedding_A", FACTOR_A, true, "weight"},
+    {".lora_embedding_B", FACTOR_B, true, "weight"},
+    {".lora_embedding_A.default", FACTOR_A, true, "weight"},
+    {".lora_embedding_B.default", FACTOR_B, true, "weight"},
+    {".lora_magnitude_vector", MAGNITUDE, false, "weight"},
+    {".lora_magnitude_vector.weight", MAGNITUDE, false, "weight"},
+    {".lora_magnitude_vector.default.weight", MAGNITUDE, false, "weight"},
+    {".base_layer.weight", REPLACEMENT, false, "weight"},
+    {".base_layer.bias", REPLACEMENT, false, "bias"},
+    {".modules_to_save.weight", REPLACEMENT, false, "weight"},
+    {".modules_to_save.bias", REPLACEMENT, false, "bias"},
+    {".weight", REPLACEMENT, false, "weight"},
+    {".bias", REPLACEMENT, false, "bias"},
+    {".scale", REPLACEMENT, false, "scale"},
+};
+
+typedef struct draft {
+    ldr_change change;
+    const char *module;
+    bool a_of_embedding, b_of_embedding;
+} draft;
+
+typedef struct adapter_reader {
+    ldr_checkpoint *checkpoint;
+    ldr_lora_config config;
+    draft *drafts; /* room for one per tensor, so they never move */
+    size_t count;
+    ldr_map by_name;
+} adapter_reader;
+
+static ldr_status split_key(ldr_arena *arena, const ldr_stored *tensor, const char **module,
+                            const key_suffix **suffix, ldr_error *error) {
+    static const char prefix[] = "base_model.model.";
+    const char *key = strstr(tensor->name, prefix);
+    key = key ? key + strlen(prefix) : tensor->name;
+    for (*suffix = suffixes; *suffix < suffixes + LDR_COUNT(suffixes); ++*suffix) {
+        if (!ldr_ends_with(key, (*suffix)->text))
+            continue;
+        *module = ldr_arena_text(arena, key, strlen(key) - strlen((*suffix)->text));
+        if (!*module)
+            return ldr_out_of_memory(error);
+        if (!strstr(*module, ".lora_"))
+            return LDR_OK;
+        break;
+    }
+    return ldr_fail(error, LDR_ERROR_MODEL,
+                    "%s: %s is not supported: it is neither a LoRA factor, a DoRA magnitude nor a "
+                    "saved weight. Apply this adapter with peft",
+                    tensor->file, tensor->name);
+}
+
+static draft *draft_for(adapter_reader *reader, const char *module, const key_suffix *suffix) {
+    const char *name =
+        ldr_arena_format(&reader->checkpoint->arena, "%s.%s", module, suffix->changes);
+    draft *found = name ? ldr_map_get(&reader->by_name, name, 0) : NULL;
+    if (found || !name)
+        return found;
+    found = &reader->drafts[reader->count++];
+    *found = (draft){.change.name = name, .module = module};
+    return ldr_map_put(&reader->by_name, name, 0, found) ? found : NULL;
+}
+
+static ldr_status assign_tensor(adapter_reader *reader, const ldr_stored *tensor,
+                                ldr_error *error) {
+    const char *module;
+    const key_suffix *suffix;
+    LDR_TRY(split_key(&reader->checkpoint->arena, tensor, &module, &suffix, error));
+    draft *target = draft_for(reader, module, suffix);
+    if (!target)
+        return ldr_out_of_memory(error);
+    ldr_change *change = &target->change;
+    const ldr_stored **slots[] = {&change->a, &change->b, &change->magnitude, &change->replacement};
+    if (*slots[suffix->role])
+        return ldr_fail(error, LDR_ERROR_MODEL, "%s: %s and %s state the same part of %s twice",
+                        tensor->file, (*slots[suffix->role])->name, tensor->name, change->name);
+    if (tensor->ndim == 1 && tensor->shape[0] == 0)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s: %s is an empty ZeRO-3 placeholder: the adapter was saved without "
+                        "gathering. Save it again with stage3_gather_16bit_weights_on_model_save",
+                        tensor->file, tensor->name);
+    if (!ldr_dtype_castable(tensor->dtype))
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s: %s is %s, as if quantised; expected floats of 16 bits or more",
+                        tensor->file, tensor->name, ldr_dtype_of(tensor->dtype)->name);
+    *slots[suffix->role] = tensor;
+    target->a_of_embedding |= suffix->of_embedding && suffix->role == FACTOR_A;
+    target->b_of_embedding |= suffix->of_embedding && suffix->role == FACTOR_B;
+    if (suffix->role == REPLACEMENT)
+        change->replacement_is_trained =
+            ldr_lora_config_saves(&reader->config, module) ||
+            (reader->config.trains_biases && ldr_equal(suffix->changes, "bias"));
+    return LDR_OK;
+}
+
+static ldr_status check_magnitude(const ldr_lora_config *config, const draft *update,
+                                  ldr_error *error) {
+    const ldr_stored *magnitude = update->change.magnitude, *b = update->change.b;
+    if (config->decomposed && !magnitude)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s: the lora_magnitude_vector of %s is missing, though use_dora is set",
+                        b->file, update->module);
+    if (!config->decomposed && magnitude)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s holds %s, though use_dora is not set in %s. The two files may belong "
+                        "to different adapters",
+                        b->file, magnitude->name, config->path);
+    if (magnitude && (magnitude->ndim != 1 || magnitude->shape[0] != b->shape[0]))
+        return ldr_fail(error, LDR_ERROR_MODEL, "%s: expected %s to be %s, found %s", b->file,
+                        magnitude->name, ldr_shape_text(b->shape, 1).text,
+                        ldr_shape_text(magnitude->shape, magnitude->ndim).text);
+    return LDR_OK;
+}
+
+static ldr_status finish_update(const ldr_lora_config *config, draft *update, ldr_error *error) {
+    ldr_change *change = &update->change;
+    const ldr_stored *a = change->a, *b = change->b;
+    const ldr_stored *any = a ? a : b ? b : change->magnitude;
+    int64_t rank;
+    if (!any)
+        return LDR_OK;
+    if (!a || !b || update->a_of_embedding != update->b_of_embedding)
+        return ldr_fail(error, LDR_ERROR_MODEL, "%s holds %s, but its lora_%s is missing",
+                        any->file, any->name, a ? "B" : "A");
+    LDR_TRY(ldr_lora_config_scale(config, update->module, &rank, &change->scale, error));
+    if (a->ndim != 2 || b->ndim != 2 || a->shape[0] != rank || b->shape[1] != rank)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s: %s gives %s the rank %" PRId64 ", so expected lora_A [%" PRId64
+                        ", in] and lora_B [out, %" PRId64 "]; found %s and %s",
+                        a->file, ldr_path_name(config->path), update->module, rank, rank, rank,
+                        ldr_shape_text(a->shape, a->ndim).text,
+                        ldr_shape_text(b->shape, b->ndim).text);
+    change->embedding = update->a_of_embedding;
+    change->transposed = update->a_of_embedding || config->fan_in_fan_out;
+    return check_magnitude(config, update, error);
+}
+
+static ldr_status collect_changes(adapter_reader *reader, ldr_adapter *adapter, ldr_error *error) {
+    ldr_checkpoint *checkpoint = reader->checkpoint;
+    if (checkpoint->tensors.count == 0)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s is an empty adapter: it holds no tensors, so it would change nothing. "
+                        "Save it again, or use one of the trainer's checkpoints",
+                        checkpoint->path);
+    reader->drafts = LDR_NEW(&checkpoint->arena, draft, checkpoint->tensors.count);
+    if (!reader->drafts)
+        return ldr_out_of_memory(error);
+    for (size_t i = 0; i < checkpoint->tensors.count; i++)
+        LDR_TRY(assign_tensor(reader, &checkpoint->tensors.items[i], error));
+    for (size_t i = 0; i < reader->count; i++) {
+        LDR_TRY(finish_update(&reader->config, &reader->drafts[i], error));
+        if (!LDR_PUSH(&adapter->changes, reader->drafts[i].change))
+            return ldr_out_of_memory(error);
+    }
+    return LDR_OK;
+}
+
+static ldr_status add_tensors(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
+                              ldr_error *error) {
+    static const char *const names[] = {"adapter_model.safetensors", "adapter_model.bin"};
+    if (checkpoint->folder != checkpoint->path)
+        return ldr_add_weights_file(checkpoint, checkpoint->path, 0, warnings, error);
+    for (size_t i = 0; i < LDR_COUNT(names); i++) {
+        const char *path = ldr_path_join(&checkpoint->arena, checkpoint->folder, names[i]);
+        if (!path || ldr_path_exists(path))
+            return ldr_add_weights_file(checkpoint, path, 0, warnings, error);
+    }
+    return ldr_fail(error, LDR_ERROR_NOT_FOUND,
+                    "%s: adapter_model.safetensors (or adapter_model.bin) is missing",
+                    checkpoint->folder);
+}
+
+static ldr_status read_config(ldr_checkpoint *checkpoint, ldr_error *error) {
+    ldr_arena *arena = &checkpoint->arena;
+    const char *path = checkpoint->path;
+    checkpoint->folder = ldr_path_is_folder(path) ? path : ldr_path_parent(arena, path);
+    if (checkpoint->folder)
+        checkpoint->config_path = ldr_path_join(arena, checkpoint->folder, "adapter_config.json");
+    if (!checkpoint->config_path)
+        return ldr_out_of_memory(error);
+    return ldr_json_read_object(checkpoint->files, checkpoint->config_path, &checkpoint->config,
+                                error);
+}
+
+ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
+                            ldr_adapter *adapter, ldr_error *error) {
+    *adapter =
+        (ldr_adapter){.checkpoint = {.files = files, .weights_prefix = "", .shard_count = 1}};
+    ldr_checkpoint *checkpoint = &adapter->checkpoint;
+    LDR_TRY(ldr_locate(checkpoint, path, error));
+    LDR_TRY(read_config(checkpoint, error));
+    adapter_reader reader = {.checkpoint = checkpoint};
+    ldr_status status =
+        ldr_lora_config_read(checkpoint->config_path, checkpoint->config, &reader.config, error);
+    if (status == LDR_OK)
+        status = add_tensors(checkpoint, warnings, error);
+    if (status == LDR_OK)
+        status = collect_changes(&reader, adapter, error);
+    ldr_map_free(&reader.by_name);
+    ldr_lora_config_free(&reader.config);
+    return status;
+}
+
+void ldr_adapter_close(ldr_adapter *adapter) {
+    ldr_checkpoint_close(&adapter->checkpoint);
+    free(adapter->changes.items);
+    *adapter = (ldr_adapter){0};
+}

@@ -1,0 +1,30 @@
+/* A PEFT adapter, as changes to tensors of the hf layout. */
+#ifndef LDR_FORMATS_PEFT_ADAPTER_H
+#define LDR_FORMATS_PEFT_ADAPTER_H
+
+#include "host/formats/checkpoint.h"
+
+/* All that an adapter does to one tensor. The reader has checked that a and b come as a pair of
+ * float matrices of the configured rank; the planner checks them against the model. */
+typedef struct ldr_change {
+    const char *name;              /* the base tensor: "model.layers.0.mlp.up_proj.weight" */
+    const ldr_stored *replacement; /* takes the base tensor's place before any update; or NULL */
+    const ldr_stored *a, *b;       /* [r, in] and [out, r]; or NULL */
+    const ldr_stored *magnitude;   /* DoRA: [out], the length of each row of [out, in]; or NULL */
+    float scale;
+    bool embedding;              /* the base tensor's rows are the update's inputs */
+    bool transposed;             /* it is said to be [in, out]: an embedding, or fan_in_fan_out */
+    bool replacement_is_trained; /* a saved module or bias, not a copy of the frozen base layer */
+} ldr_change;
+
+typedef struct ldr_adapter {
+    ldr_checkpoint checkpoint; /* its tensors, and adapter_config.json as the configuration */
+    LDR_LIST(ldr_change) changes;
+} ldr_adapter;
+
+/* Every stored tensor ends up in a change, or this fails. Close it after a failure too. */
+ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
+                            ldr_adapter *adapter, ldr_error *error);
+void ldr_adapter_close(ldr_adapter *adapter);
+
+#endif

@@ -1,0 +1,12 @@
+/* The safetensors format. */
+#ifndef LDR_FORMATS_SAFETENSORS_READER_H
+#define LDR_FORMATS_SAFETENSORS_READER_H
+
+#include "host/formats/checkpoint.h"
+
+/* Adds the file's tensors to the checkpoint under `shard`, in the order of their bytes. Unless
+ * `metadata` is NULL, it receives the __metadata__ object or NULL, and the caller releases it. */
+ldr_status ldr_safetensors_add(ldr_checkpoint *checkpoint, const ldr_source *source, int shard,
+                               json_t **metadata, ldr_error *error);
+
+#endif

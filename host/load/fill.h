@@ -1,0 +1,33 @@
+/* Fills memory with outputs of a blueprint: compiles them, runs the pipeline, and answers for
+ * overflows. One filler serves one public call, over any number of runs. */
+#ifndef LDR_LOAD_FILL_H
+#define LDR_LOAD_FILL_H
+
+#include "host/load/factors.h"
+
+/* Bytes of one output, from `offset` on, wanted in `target`. */
+typedef struct ldr_request {
+    size_t output;
+    uint64_t offset;
+    ldr_target target;
+} ldr_request;
+
+typedef struct ldr_filler {
+    const ldr_blueprint *blueprint;
+    const ldr_settings *settings;
+    const ldr_warnings *warnings;
+    ldr_runner *runner;
+    ldr_factor_store factors;
+    bool *overflowed; /* one per output */
+    size_t overflow_count;
+} ldr_filler;
+
+/* Free it after a failure too. `ring_bytes` is as in ldr_runner_options. */
+ldr_status ldr_filler_init(ldr_filler *filler, const ldr_blueprint *blueprint,
+                           const ldr_settings *settings, const ldr_warnings *warnings,
+                           uint64_t ring_bytes, ldr_error *error);
+ldr_status ldr_fill(ldr_filler *filler, const ldr_request *requests, size_t count,
+                    ldr_progress *progress, ldr_error *error);
+void ldr_filler_free(ldr_filler *filler);
+
+#endif

@@ -1,0 +1,187 @@
+#include "host/base/checked.h"
+#include "host/load/dispatch.h"
+#include "host/load/threads.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <uv.h>
+
+enum { DEFAULT_READERS = 24, SLOT_BYTES = 4 << 20, MIN_SLOT_BYTES = 64 << 10 };
+
+struct ldr_runner {
+    ldr_pipeline pipeline;
+    void *mapping; /* holds the ring */
+    size_t mapping_bytes;
+    ldr_uploader *uploader; /* made by the first run that has a GPU target */
+};
+
+static void size_ring(ldr_pipeline *pipeline) {
+    const ldr_runner_options *options = &pipeline->options;
+    size_t ring_bytes = LDR_MAX_RING_BYTES;
+    if (options->ring_bytes)
+        ring_bytes = LDR_MIN(ring_bytes, options->ring_bytes);
+    size_t readers = options->threads ? (size_t)options->threads : DEFAULT_READERS;
+    size_t slots = LDR_MIN(readers, LDR_MAX_READERS) + LDR_SPARE_SLOTS;
+    slots = LDR_MAX(LDR_MIN(slots, ring_bytes / MIN_SLOT_BYTES), 1 + LDR_SPARE_SLOTS);
+    size_t share = ring_bytes / slots / MIN_SLOT_BYTES * MIN_SLOT_BYTES;
+    pipeline->slot_bytes = LDR_MAX(LDR_MIN(share, SLOT_BYTES), MIN_SLOT_BYTES);
+    pipeline->slot_count = slots;
+}
+
+static bool map_ring(ldr_runner *runner) {
+    ldr_pipeline *pipeline = &runner->pipeline;
+    size_t ring_bytes = pipeline->slot_bytes * pipeline->slot_count;
+    runner->mapping_bytes = ring_bytes + LDR_HUGE_PAGE;
+    char *mapping = mmap(NULL, runner->mapping_bytes, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapping == MAP_FAILED)
+        return false;
+    runner->mapping = mapping;
+    pipeline->ring = mapping + -(uintptr_t)mapping % LDR_HUGE_PAGE;
+    /* Huge pages let a direct read be one request. A fork must not move pages under the disk or
+     * the GPU. */
+    madvise(pipeline->ring, ring_bytes, MADV_HUGEPAGE);
+    madvise(pipeline->ring, ring_bytes, MADV_DONTFORK);
+    return true;
+}
+
+ldr_status ldr_runner_new(const ldr_runner_options *options, ldr_runner **runner,
+                          ldr_error *error) {
+    *runner = calloc(1, sizeof **runner);
+    if (!*runner)
+        return ldr_out_of_memory(error);
+    (*runner)->pipeline = (ldr_pipeline){.options = *options, .cores = ldr_usable_cores()};
+    size_ring(&(*runner)->pipeline);
+    if (map_ring(*runner))
+        return LDR_OK;
+    free(*runner);
+    *runner = NULL;
+    return ldr_out_of_memory(error);
+}
+
+/* Plans never do this. It is checked because the price would be memory overwritten in silence. */
+static ldr_status check_ranges(const ldr_transfers *transfers, const ldr_target *targets,
+                               size_t target_count, ldr_error *error) {
+    for (size_t i = 0; i < transfers->count; i++) {
+        const ldr_transfer *transfer = &transfers->items[i];
+        const ldr_copy *copy = &transfer->copy;
+        uint64_t span = transfer->source ? ldr_target_span(copy) : ldr_bytes_written(copy), end;
+        if (transfer->target >= target_count || !ldr_add(transfer->target_offset, span, &end) ||
+            end > targets[transfer->target].bytes)
+            return ldr_fail(error, LDR_ERROR_MODEL, "internal error: a copy leaves its tensor");
+        if (transfer->source)
+            LDR_TRY(ldr_source_check_range(transfer->source, transfer->source_offset,
+                                           ldr_source_span(copy), error));
+    }
+    return LDR_OK;
+}
+
+/* Sets outputs->uploader if any target is on a GPU. */
+static ldr_status begin_uploads(ldr_runner *runner, ldr_outputs *outputs, size_t target_count,
+                                ldr_error *error) {
+    const ldr_pipeline *pipeline = &runner->pipeline;
+    int devices[LDR_MAX_DEVICES];
+    size_t count = 0;
+    for (size_t i = 0; i < target_count; i++) {
+        int device = outputs->targets[i].device;
+        size_t known = 0;
+        while (known < count && devices[known] != device)
+            known++;
+        if (device != LDR_HOST && known == count && count < LDR_MAX_DEVICES)
+            devices[count++] = device;
+    }
+    if (!count)
+        return LDR_OK;
+    if (!runner->uploader)
+        LDR_TRY(ldr_uploader_new(pipeline->ring, pipeline->slot_bytes, pipeline->slot_count,
+                                 &runner->uploader, error));
+    LDR_TRY(ldr_uploader_begin(runner->uploader, devices, count, target_count, error));
+    outputs->uploader = runner->uploader;
+    return LDR_OK;
+}
+
+/* Does the transfers that have no source, and takes them off the list. */
+static ldr_status fill_zeros(ldr_transfers *transfers, ldr_outputs *outputs, ldr_error *error) {
+    for (size_t i = transfers->count; i-- > 0;) {
+        ldr_transfer *transfer = &transfers->items[i];
+        if (transfer->source)
+            continue;
+        const ldr_target *target = &outputs->targets[transfer->target];
+        char *destination = (char *)target->data + transfer->target_offset;
+        uint64_t bytes = ldr_bytes_written(&transfer->copy);
+        if (target->device == LDR_HOST)
+            memset(destination, 0, bytes);
+        else
+            LDR_TRY(
+                ldr_uploader_zero(outputs->uploader, target->device, destination, bytes, error));
+        atomic_fetch_add(&outputs->written, bytes);
+        *transfer = transfers->items[--transfers->count];
+    }
+    return LDR_OK;
+}
+
+static void add_upload_time(ldr_runner *runner, const ldr_outputs *outputs, uint64_t start) {
+    if (outputs->uploader)
+        runner->pipeline.profile.seconds[LDR_STAGE_UPLOAD] += (double)(uv_hrtime() - start) / 1e9;
+}
+
+static ldr_status fill_targets(ldr_runner *runner, ldr_transfers *transfers, ldr_outputs *outputs,
+                               size_t target_count, bool *overflowed_on_gpu, ldr_progress *progress,
+                               ldr_error *error) {
+    uint64_t start = uv_hrtime();
+    LDR_TRY(begin_uploads(runner, outputs, target_count, error));
+    add_upload_time(runner, outputs, start);
+    ldr_status status = fill_zeros(transfers, outputs, error);
+    if (status == LDR_OK)
+        status = ldr_stream(&runner->pipeline, transfers, outputs, progress, error);
+    if (!outputs->uploader)
+        return status;
+    start = uv_hrtime();
+    ldr_status finished =
+        ldr_uploader_finish(outputs->uploader, overflowed_on_gpu, status == LDR_OK ? error : NULL);
+    add_upload_time(runner, outputs, start);
+    return status == LDR_OK ? finished : status;
+}
+
+ldr_status ldr_runner_run(ldr_runner *runner, ldr_transfers *transfers, ldr_target *targets,
+                          size_t target_count, ldr_progress *progress, ldr_error *error) {
+    LDR_TRY(check_ranges(transfers, targets, target_count, error));
+    ldr_outputs *outputs = calloc(1, sizeof *outputs);
+    atomic_bool *overflowed = calloc(target_count + 1, sizeof *overflowed);
+    bool *overflowed_on_gpu = calloc(target_count + 1, sizeof *overflowed_on_gpu);
+    ldr_status status = LDR_OK;
+    if (outputs && overflowed && overflowed_on_gpu) {
+        outputs->targets = targets;
+        outputs->overflowed = overflowed;
+        status = fill_targets(runner, transfers, outputs, target_count, overflowed_on_gpu, progress,
+                              error);
+    } else {
+        status = ldr_out_of_memory(error);
+    }
+    for (size_t i = 0; status == LDR_OK && i < target_count; i++)
+        targets[i].overflowed |= atomic_load(&overflowed[i]) || overflowed_on_gpu[i];
+    if (status == LDR_OK)
+        status = ldr_progress_add(progress, atomic_load(&outputs->written), error);
+    free(overflowed_on_gpu);
+    free(overflowed);
+    free(outputs);
+    return status;
+}
+
+uint64_t ldr_runner_bytes_read(const ldr_runner *runner) {
+    return runner->pipeline.profile.bytes[LDR_STAGE_READ];
+}
+
+json_t *ldr_runner_profile(const ldr_runner *runner) {
+    return ldr_profile_json(&runner->pipeline.profile);
+}
+
+void ldr_runner_free(ldr_runner *runner) {
+    if (!runner)
+        return;
+    if (runner->uploader)
+        ldr_uploader_free(runner->uploader);
+    munmap(runner->mapping, runner->mapping_bytes);
+    free(runner);
+}

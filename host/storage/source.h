@@ -1,0 +1,54 @@
+/* Sources of byte ranges. Every file of a model is opened through one ldr_files, which owns them
+ * and confines them to the permitted roots. */
+#ifndef LDR_STORAGE_SOURCE_H
+#define LDR_STORAGE_SOURCE_H
+
+#include "host/base/arena.h"
+#include "host/base/list.h"
+
+/* Which file this is, and whether it has changed. */
+typedef struct ldr_file_identity {
+    uint64_t device, inode, size;
+    int64_t modified_ns;
+} ldr_file_identity;
+
+typedef struct ldr_source {
+    const char *path; /* as it was named, with links unresolved */
+    uint64_t size;
+    uint32_t number; /* its position in ldr_files */
+    ldr_file_identity identity;
+    struct ldr_source_handle *handle; /* private to storage/ */
+} ldr_source;
+
+/* Zero it, and perhaps set the roots. */
+typedef struct ldr_files {
+    const char *const *roots; /* if any, a file must lie under one once its links are resolved */
+    size_t root_count;
+    LDR_LIST(ldr_source *) sources;
+    ldr_arena arena;
+} ldr_files;
+
+/* LDR_ERROR_DENIED if there are roots and `path`, which need not exist, leads outside them. */
+ldr_status ldr_files_permit(const ldr_files *files, const char *path, ldr_error *error);
+/* Opens a regular file; it names a missing file or a dangling link as such (NOT_FOUND). */
+ldr_status ldr_files_open(ldr_files *files, const char *path, ldr_source **source,
+                          ldr_error *error);
+/* A source over a copy of `bytes`, for data that a file holds only in encoded form. */
+ldr_status ldr_files_add_memory(ldr_files *files, const char *name, const void *bytes, size_t size,
+                                ldr_source **source, ldr_error *error);
+void ldr_files_close(ldr_files *files);
+
+/* Fails, as a truncated file, unless the source holds that range. */
+ldr_status ldr_source_check_range(const ldr_source *source, uint64_t offset, uint64_t length,
+                                  ldr_error *error);
+/* Fails if the file has been written to since it was opened. */
+ldr_status ldr_source_check_unchanged(const ldr_source *source, ldr_error *error);
+
+/* Reads exactly `length` bytes, through the page cache, on the calling thread. */
+ldr_status ldr_source_read(const ldr_source *source, uint64_t offset, void *buffer, size_t length,
+                           ldr_error *error);
+/* Reads a file of at most `limit` bytes whole and adds a NUL. The caller frees *text. */
+ldr_status ldr_source_read_all(const ldr_source *source, uint64_t limit, char **text,
+                               ldr_error *error);
+
+#endif

@@ -1,0 +1,47 @@
+/* The steps with AVX2, F16C and FMA. Only these functions are compiled for them, so the library
+ * starts on any x86-64 processor. */
+#include "kernels/cpu/steps.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define STEPS ldr_avx2_steps
+#define OP(name) _mm256_##name
+#define NOT_INLINED static __attribute__((target("avx2,f16c,fma")))
+#define INLINED NOT_INLINED LDR_SPECIALISED
+
+typedef __m256i vector;
+typedef __m256 floats;
+
+INLINED floats load_floats(const char *in, ldr_element type) {
+    if (type == LDR_ELEMENT_F32)
+        return (floats)_mm256_loadu_si256((const __m256i_u *)in);
+    __m128i halves = _mm_loadu_si128((const __m128i_u *)in);
+    if (type == LDR_ELEMENT_F16)
+        return _mm256_cvtph_ps(halves);
+    /* From memory the broadcast is free, which leaves one shuffle. */
+    const vector to_top = _mm256_setr_epi32(0x0100ffff, 0x0302ffff, 0x0504ffff, 0x0706ffff,
+                                            0x0908ffff, 0x0b0affff, 0x0d0cffff, 0x0f0effff);
+    return (floats)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), to_top);
+}
+
+INLINED vector to_f16(floats first, floats second) {
+    return _mm256_set_m128i(_mm256_cvtps_ph(second, _MM_FROUND_TO_NEAREST_INT),
+                            _mm256_cvtps_ph(first, _MM_FROUND_TO_NEAREST_INT));
+}
+
+/* From the low half of each 32 bits. */
+INLINED vector to_bf16(vector first, vector second) {
+    return _mm256_permute4x64_epi64(_mm256_packus_epi32(first, second), 0xd8);
+}
+
+INLINED vector load_lanes(const char *in, int64_t pitch) {
+    return _mm256_loadu2_m128i((const __m128i_u *)(in + pitch), (const __m128i_u *)in);
+}
+
+INLINED void stream(char *out, vector value) {
+    _mm256_stream_si256((vector *)out, value);
+}
+
+#include "kernels/cpu/vector_steps.h"
+#endif
