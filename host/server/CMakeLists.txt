@@ -3,7 +3,7 @@
 pkg_check_modules(SERVER_NEEDS REQUIRED IMPORTED_TARGET libmicrohttpd libuv jansson)
 
 file(GLOB sources CONFIGURE_DEPENDS *.c)
-add_library(loader_server STATIC ${sources} ../wire/stream.c ../base/error.c ../base/list.c
+add_library(loader_server STATIC ${sources} ../attach/stream.c ../base/error.c ../base/list.c
                                  ../base/text.c)
 target_include_directories(loader_server PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(loader_server PUBLIC loader PRIVATE PkgConfig::SERVER_NEEDS Threads::Threads)
