@@ -72,23 +72,23 @@ static ldr_status set_gpus(json_t *body, const ldr_settings *settings, ldr_arena
     bool one_rank = settings->rank >= 0 && settings->tp * settings->pp > 1;
     if (!one_rank)
         choice.tp = choice.pp = 1; /* the server picks its ranks' GPUs among all */
-    ldr_room *rooms;
+    ldr_budget *budgets;
     size_t count;
-    LDR_TRY(ldr_choose_devices(&choice, &settings->warnings, arena, &rooms, &count, error));
+    LDR_TRY(ldr_choose_devices(&choice, &settings->warnings, arena, &budgets, &count, error));
     LDR_TRY(set_member(body, "gpus", json_array(), error));
     json_t *gpus = json_object_get(body, "gpus");
-    for (size_t i = 0; i < count && rooms[i].device != LDR_HOST; i++) {
+    for (size_t i = 0; i < count && budgets[i].device != LDR_HOST; i++) {
         ldr_gpu_uuid uuid;
-        LDR_TRY(ldr_gpu_uuid_of(rooms[i].device, &uuid, error));
-        size_t ordinal = (size_t)rooms[i].device;
+        LDR_TRY(ldr_gpu_uuid_of(budgets[i].device, &uuid, error));
+        size_t ordinal = (size_t)budgets[i].device;
         while (json_array_size(gpus) <= ordinal)
             if (json_array_append_new(gpus, json_null()) != 0)
                 return ldr_out_of_memory(error);
         if (json_array_set_new(gpus, ordinal, json_string(uuid.text)) != 0)
             return ldr_out_of_memory(error);
     }
-    return one_rank && rooms[0].device != LDR_HOST
-               ? narrow_to(rooms[0].device, settings, body, error)
+    return one_rank && budgets[0].device != LDR_HOST
+               ? narrow_to(budgets[0].device, settings, body, error)
                : LDR_OK;
 }
 

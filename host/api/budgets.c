@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-static const ldr_budget *stated_budget(const ldr_settings *settings, int device) {
+static const ldr_memory_limit *stated_budget(const ldr_settings *settings, int device) {
     for (size_t i = 0; i < settings->max_memory_count; i++)
         if (settings->max_memory[i].device == device)
             return &settings->max_memory[i];
@@ -19,32 +19,32 @@ static ldr_status measure(int device, uint64_t *free_bytes, uint64_t *usable, ld
     return LDR_OK;
 }
 
-static ldr_status set_budget(const ldr_settings *settings, bool overflow_only, ldr_room *room,
+static ldr_status set_budget(const ldr_settings *settings, bool overflow_only, ldr_budget *budget,
                              ldr_error *error) {
-    const ldr_budget *stated = stated_budget(settings, room->device);
+    const ldr_memory_limit *stated = stated_budget(settings, budget->device);
     uint64_t free_bytes = 0, usable = stated ? stated->bytes : 0;
     if (!stated)
-        LDR_TRY(measure(room->device, &free_bytes, &usable, error));
+        LDR_TRY(measure(budget->device, &free_bytes, &usable, error));
     if (settings->reserve >= 0 && !overflow_only)
-        room->reserve = (uint64_t)settings->reserve;
+        budget->reserve = (uint64_t)settings->reserve;
     else if (!stated && settings->context == 0)
-        room->reserve = LDR_MIN(free_bytes / 10, LDR_GIB);
+        budget->reserve = LDR_MIN(free_bytes / 10, LDR_GIB);
     /* A device that is too full for its reserve takes nothing; others may hold the model. */
-    room->budget = usable - LDR_MIN(room->reserve, usable);
-    room->bytes = usable;
+    budget->available = usable - LDR_MIN(budget->reserve, usable);
+    budget->bytes = usable;
     return LDR_OK;
 }
 
-static ldr_status set_budgets(const ldr_settings *settings, ldr_room *rooms, size_t count,
+static ldr_status set_budgets(const ldr_settings *settings, ldr_budget *budgets, size_t count,
                               ldr_error *error) {
-    ldr_room roomiest = {0};
+    ldr_budget roomiest = {0};
     bool any_budget = false;
     for (size_t i = 0; i < count; i++) {
-        LDR_TRY(set_budget(settings, i > 0 && rooms[i].device == LDR_HOST, &rooms[i], error));
-        any_budget |= rooms[i].budget > 0;
-        if (rooms[i].bytes >= roomiest.bytes)
-            roomiest = rooms[i];
-        rooms[i].bytes = 0;
+        LDR_TRY(set_budget(settings, i > 0 && budgets[i].device == LDR_HOST, &budgets[i], error));
+        any_budget |= budgets[i].available > 0;
+        if (budgets[i].bytes >= roomiest.bytes)
+            roomiest = budgets[i];
+        budgets[i].bytes = 0;
     }
     if (any_budget || settings->reserve <= 0)
         return LDR_OK;
@@ -58,12 +58,12 @@ static ldr_status set_budgets(const ldr_settings *settings, ldr_room *rooms, siz
 
 /* `count` stays 0 where the load goes to host memory. */
 static ldr_status list_gpus(const ldr_settings *settings, const ldr_warnings *warnings,
-                            ldr_room *rooms, size_t *count, ldr_error *error) {
+                            ldr_budget *budgets, size_t *count, ldr_error *error) {
     for (size_t i = 0; i < settings->gpu_count; i++)
-        rooms[(*count)++].device = settings->gpus[i];
+        budgets[(*count)++].device = settings->gpus[i];
     for (size_t i = 0; settings->gpu_count == 0 && i < settings->max_memory_count; i++)
         if (settings->max_memory[i].device != LDR_HOST)
-            rooms[(*count)++].device = settings->max_memory[i].device;
+            budgets[(*count)++].device = settings->max_memory[i].device;
     if (*count > 0 || (settings->device == LDR_DEVICE_AUTO && settings->max_memory_count > 0))
         return LDR_OK;
     ldr_error why;
@@ -73,12 +73,12 @@ static ldr_status list_gpus(const ldr_settings *settings, const ldr_warnings *wa
     if (visible == 0 && why.status != LDR_ERROR_NOT_FOUND)
         ldr_warn(warnings, "using host memory, because %s", why.message);
     for (int device = 0; device < LDR_MIN(visible, LDR_MAX_DEVICES); device++)
-        rooms[(*count)++].device = device;
+        budgets[(*count)++].device = device;
     return LDR_OK;
 }
 
 /* One rank takes the GPU of its local rank, unless it was shown or told just one. */
-static ldr_status keep_own_gpu(const ldr_settings *settings, ldr_room *rooms, size_t *count,
+static ldr_status keep_own_gpu(const ldr_settings *settings, ldr_budget *budgets, size_t *count,
                                ldr_error *error) {
     bool assigned = *count == 1 && (settings->gpu_count > 0 || settings->max_memory_count > 0 ||
                                     getenv("CUDA_VISIBLE_DEVICES"));
@@ -90,32 +90,34 @@ static ldr_status keep_own_gpu(const ldr_settings *settings, ldr_room *rooms, si
                         "local rank %d needs a GPU of its own, and only %zu are available. Start "
                         "fewer ranks on this machine, or use --device cpu",
                         settings->local_rank, *count);
-    rooms[0] = rooms[own];
+    budgets[0] = budgets[own];
     *count = 1;
     return LDR_OK;
 }
 
 ldr_status ldr_choose_devices(const ldr_settings *settings, const ldr_warnings *warnings,
-                              ldr_arena *arena, ldr_room **rooms, size_t *count, ldr_error *error) {
+                              ldr_arena *arena, ldr_budget **budgets, size_t *count,
+                              ldr_error *error) {
     size_t ranks = (size_t)settings->tp * (size_t)settings->pp;
     *count = 0;
-    *rooms = LDR_NEW(arena, ldr_room,
-                     LDR_MAX_DEVICES + settings->gpu_count + settings->max_memory_count + 1);
-    if (!*rooms)
+    *budgets = LDR_NEW(arena, ldr_budget,
+                       LDR_MAX_DEVICES + settings->gpu_count + settings->max_memory_count + 1);
+    if (!*budgets)
         return ldr_out_of_memory(error);
     if (settings->device != LDR_DEVICE_CPU)
-        LDR_TRY(list_gpus(settings, warnings, *rooms, count, error));
+        LDR_TRY(list_gpus(settings, warnings, *budgets, count, error));
     if (ranks > 1 && *count > 0 && settings->rank >= 0)
-        LDR_TRY(keep_own_gpu(settings, *rooms, count, error));
+        LDR_TRY(keep_own_gpu(settings, *budgets, count, error));
     if (ranks > 1)
         *count = LDR_MIN(*count, ranks);
     if (*count == 0 || (ranks == 1 && stated_budget(settings, LDR_HOST)))
-        (*rooms)[(*count)++].device = LDR_HOST;
+        (*budgets)[(*count)++].device = LDR_HOST;
     return LDR_OK;
 }
 
-ldr_status ldr_choose_rooms(const ldr_settings *settings, const ldr_warnings *warnings,
-                            ldr_arena *arena, ldr_room **rooms, size_t *count, ldr_error *error) {
-    LDR_TRY(ldr_choose_devices(settings, warnings, arena, rooms, count, error));
-    return set_budgets(settings, *rooms, *count, error);
+ldr_status ldr_choose_budgets(const ldr_settings *settings, const ldr_warnings *warnings,
+                              ldr_arena *arena, ldr_budget **budgets, size_t *count,
+                              ldr_error *error) {
+    LDR_TRY(ldr_choose_devices(settings, warnings, arena, budgets, count, error));
+    return set_budgets(settings, *budgets, *count, error);
 }

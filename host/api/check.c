@@ -8,7 +8,7 @@
 
 static const struct step {
     const char *name, *passed;
-    ldr_status (*run)(ldr_specimen *specimen, ldr_error *error);
+    ldr_status (*run)(ldr_example *example, ldr_error *error);
 } steps[] = {
     {"shapes", "they are those of the fused layout", ldr_check_shapes},
     {"splits", "tp 2 and pp 2 give each rank its share", ldr_check_splits},
@@ -30,37 +30,37 @@ static ldr_status record(json_t *report, const char *name, const char *variant, 
 }
 
 static ldr_status run_step(const struct step *step, const ldr_known_plugin *plugin,
-                           const ldr_variant *variant, const json_t *specimens, ldr_error *why) {
+                           const ldr_variant *variant, const json_t *examples, ldr_error *why) {
     ldr_status status = LDR_OK;
-    for (size_t i = 0; status == LDR_OK && i < json_array_size(specimens); i++) {
-        const json_t *description = json_array_get(specimens, i);
+    for (size_t i = 0; status == LDR_OK && i < json_array_size(examples); i++) {
+        const json_t *description = json_array_get(examples, i);
         const char *change = json_string_value(json_object_get(description, "change"));
-        ldr_specimen specimen;
-        status = ldr_specimen_build(plugin, variant, description, &specimen, why);
+        ldr_example example;
+        status = ldr_example_build(plugin, variant, description, &example, why);
         if (status == LDR_OK)
-            status = step->run(&specimen, why);
+            status = step->run(&example, why);
         if (status != LDR_OK && change)
             ldr_error_prepend(why, "when %s: ", change);
-        ldr_specimen_free(&specimen);
+        ldr_example_free(&example);
     }
     if (status == LDR_OK)
         ldr_error_set(why, LDR_OK, "%s, in %zu generated %s", step->passed,
-                      json_array_size(specimens),
-                      json_array_size(specimens) == 1 ? "model" : "models");
+                      json_array_size(examples),
+                      json_array_size(examples) == 1 ? "model" : "models");
     return status;
 }
 
 /* It stops at the first step that fails, since the later ones would repeat its fault. */
 static ldr_status check_variant(const ldr_known_plugin *plugin, const ldr_variant *variant,
                                 json_t *report, ldr_error *error) {
-    json_t *specimens;
-    ldr_status status = ldr_specimens_of(variant, &specimens, error), found = LDR_OK;
+    json_t *examples;
+    ldr_status status = ldr_examples_of(variant, &examples, error), found = LDR_OK;
     for (size_t i = 0; status == LDR_OK && found == LDR_OK && i < LDR_COUNT(steps); i++) {
         ldr_error why;
-        found = run_step(&steps[i], plugin, variant, specimens, &why);
+        found = run_step(&steps[i], plugin, variant, examples, &why);
         status = record(report, steps[i].name, variant->name, found, why.message, error);
     }
-    json_decref(specimens);
+    json_decref(examples);
     return status;
 }
 

@@ -1,4 +1,4 @@
-/* Writes a specimen to a temporary folder, exports it fused and split, and loads that back. */
+/* Writes an example to a temporary folder, exports it fused and split, and loads that back. */
 #include "host/check/plugin.h"
 
 #include "host/api/model.h"
@@ -16,26 +16,26 @@ enum { MAX_ELEMENTS = 1 << 27 };
 static const uint32_t FIRST_BITS = 0x3f800000;
 
 typedef struct trip {
-    const ldr_specimen *specimen;
-    ldr_variant variant; /* the specimen's, claiming every model */
+    const ldr_example *example;
+    ldr_variant variant; /* the example's, claiming every model */
     ldr_known_plugin plugin;
     const char *folder, *weights_file, *exported;
 } trip;
 
-static bool is_stored(const ldr_specimen *specimen, const ldr_pack *pack) {
-    return !specimen->schema.tied || pack->members[0] != specimen->schema.head;
+static bool is_stored(const ldr_example *example, const ldr_layout_tensor *pack) {
+    return !example->schema.tied || pack->members[0] != example->schema.head;
 }
 
-static uint64_t elements_of(const ldr_pack *pack) {
+static uint64_t elements_of(const ldr_layout_tensor *pack) {
     ldr_extent extent = ldr_pack_extent(pack, 1);
     return (uint64_t)extent.rows * (uint64_t)extent.columns;
 }
 
-static ldr_status list_tensors(const ldr_specimen *specimen, json_t *header, uint64_t *elements,
+static ldr_status list_tensors(const ldr_example *example, json_t *header, uint64_t *elements,
                                ldr_error *error) {
-    for (size_t i = 0; i < specimen->hf.count; i++) {
-        const ldr_pack *pack = &specimen->hf.packs[i];
-        if (!is_stored(specimen, pack))
+    for (size_t i = 0; i < example->hf.count; i++) {
+        const ldr_layout_tensor *pack = &example->hf.packs[i];
+        if (!is_stored(example, pack))
             continue;
         int64_t shape[2] = {0};
         int ndim = ldr_pack_shape(pack, 1, shape);
@@ -73,7 +73,7 @@ static ldr_status write_file(const char *path, const char *header, uint64_t elem
 static ldr_status write_weights(const trip *tour, ldr_error *error) {
     json_t *header = json_object();
     uint64_t elements = 0;
-    ldr_status status = list_tensors(tour->specimen, header, &elements, error);
+    ldr_status status = list_tensors(tour->example, header, &elements, error);
     char *text = status == LDR_OK ? json_dumps(header, JSON_COMPACT) : NULL;
     if (status == LDR_OK)
         status =
@@ -98,25 +98,25 @@ static ldr_status open_model(const trip *tour, const char *path, ldr_layout layo
     if (layout == LDR_LAYOUT_FUSED) {
         model->settings.tp = LDR_CHECK_TP;
         model->settings.pp = LDR_CHECK_PP;
-        checkpoint->config = json_incref((json_t *)tour->specimen->schema.scope.config);
-        checkpoint->exported.probes = json_incref(tour->specimen->answers);
+        checkpoint->config = json_incref((json_t *)tour->example->schema.scope.config);
+        checkpoint->exported.probes = json_incref(tour->example->answers);
     }
     /* An export leaves a foreign configuration behind, so another variant must claim it. */
     bool converted = layout == LDR_LAYOUT_HF && tour->variant.flags & LDR_VARIANT_FOREIGN_CONFIG;
-    const ldr_known_plugin *plugin = converted ? tour->specimen->plugin : &tour->plugin;
+    const ldr_known_plugin *plugin = converted ? tour->example->plugin : &tour->plugin;
     LDR_TRY(ldr_bind(checkpoint, NULL, &model->registry, plugin, &model->settings, NULL,
                      &model->binding, error));
-    LDR_TRY(ldr_blueprint_build(&model->binding, &model->settings, &model->blueprint, error));
-    LDR_TRY(ldr_tensors_init(&model->tensors, &model->blueprint.manifest, error));
+    LDR_TRY(ldr_bind_outputs(&model->binding, &model->settings, &model->bound, error));
+    LDR_TRY(ldr_tensors_init(&model->tensors, &model->bound.outputs, error));
     return ldr_info_new(json_pack("{s[]}", "warnings"), &model->info, error);
 }
 
-static ldr_status compare(const ldr_specimen *specimen, const ldr_tensors *tensors,
+static ldr_status compare(const ldr_example *example, const ldr_tensors *tensors,
                           ldr_error *error) {
     uint32_t bits = FIRST_BITS;
-    for (size_t i = 0; i < specimen->hf.count; i++) {
-        const ldr_pack *pack = &specimen->hf.packs[i];
-        if (!is_stored(specimen, pack))
+    for (size_t i = 0; i < example->hf.count; i++) {
+        const ldr_layout_tensor *pack = &example->hf.packs[i];
+        if (!is_stored(example, pack))
             continue;
         const ldr_tensor *tensor = ldr_tensors_find(tensors, 0, pack->name);
         uint64_t elements = elements_of(pack);
@@ -145,7 +145,7 @@ static ldr_status travel(const trip *tour, ldr_error *error) {
     if (status == LDR_OK)
         status = ldr_load(plan, NULL, NULL, &weights, error);
     if (status == LDR_OK)
-        status = compare(tour->specimen, ldr_weights_tensors(weights), error);
+        status = compare(tour->example, ldr_weights_tensors(weights), error);
     ldr_weights_free(weights);
     ldr_plan_free(plan);
     ldr_model_free(back);
@@ -158,8 +158,8 @@ static int remove_entry(const char *path, const struct stat *status, int type, s
     return remove(path);
 }
 
-ldr_status ldr_check_round_trip(ldr_specimen *specimen, ldr_error *error) {
-    ldr_arena *arena = &specimen->schema.arena;
+ldr_status ldr_check_round_trip(ldr_example *example, ldr_error *error) {
+    ldr_arena *arena = &example->schema.arena;
     const char *temporary = secure_getenv("TMPDIR");
     temporary = temporary && *temporary ? temporary : "/tmp";
     char *folder = ldr_arena_format(arena, "%s/loader-check-XXXXXX", temporary);
@@ -169,13 +169,13 @@ ldr_status ldr_check_round_trip(ldr_specimen *specimen, ldr_error *error) {
         return ldr_fail(error, LDR_ERROR_IO, "cannot make a folder in %s: %s. Set TMPDIR",
                         temporary, ldr_errno_text(errno));
 
-    trip tour = {.specimen = specimen,
-                 .variant = *specimen->schema.variant,
+    trip tour = {.example = example,
+                 .variant = *example->schema.variant,
                  .folder = folder,
                  .weights_file = ldr_arena_format(arena, "%s/model.safetensors", folder),
                  .exported = ldr_arena_format(arena, "%s/fused", folder)};
     tour.variant.claims = "true";
-    tour.plugin = *specimen->plugin;
+    tour.plugin = *example->plugin;
     tour.plugin.tables.variants = (ldr_table){&tour.variant, 1, sizeof tour.variant};
     ldr_status status =
         tour.weights_file && tour.exported ? travel(&tour, error) : ldr_out_of_memory(error);

@@ -1,28 +1,28 @@
 /* ldr_devices: budgets without a model. */
 #include "host/api/report.h"
 
-static ldr_status add_device(const ldr_room *room, json_t *devices, ldr_error *error) {
-    bool host = room->device == LDR_HOST;
+static ldr_status add_device(const ldr_budget *budget, json_t *devices, ldr_error *error) {
+    bool host = budget->device == LDR_HOST;
     ldr_gpu_uuid uuid;
     if (!host)
-        LDR_TRY(ldr_gpu_uuid_of(room->device, &uuid, error));
+        LDR_TRY(ldr_gpu_uuid_of(budget->device, &uuid, error));
     /* A reserve that takes a whole budget is not all there. */
     json_t *device =
-        json_pack("{so ss* sI sI}", "id", host ? json_string("cpu") : json_integer(room->device),
-                  "uuid", host ? NULL : uuid.text, "budget", (json_int_t)room->budget, "reserve",
-                  (json_int_t)(room->budget ? room->reserve : 0));
+        json_pack("{so ss* sI sI}", "id", host ? json_string("cpu") : json_integer(budget->device),
+                  "uuid", host ? NULL : uuid.text, "budget", (json_int_t)budget->available,
+                  "reserve", (json_int_t)(budget->available ? budget->reserve : 0));
     return json_array_append_new(devices, device) == 0 ? LDR_OK : ldr_out_of_memory(error);
 }
 
 static ldr_status add_devices(ldr_settings settings, ldr_arena *arena, json_t *devices,
                               ldr_error *error) {
-    ldr_room *rooms;
+    ldr_budget *budgets;
     size_t count;
     settings.tp = settings.pp = 1;
-    LDR_TRY(ldr_choose_rooms(&settings, &settings.warnings, arena, &rooms, &count, error));
+    LDR_TRY(ldr_choose_budgets(&settings, &settings.warnings, arena, &budgets, &count, error));
     for (size_t i = 0; i < count; i++)
-        LDR_TRY(add_device(&rooms[i], devices, error));
-    if (settings.max_memory_count > 0 || rooms[count - 1].device == LDR_HOST)
+        LDR_TRY(add_device(&budgets[i], devices, error));
+    if (settings.max_memory_count > 0 || budgets[count - 1].device == LDR_HOST)
         return LDR_OK;
     settings.device = LDR_DEVICE_CPU;
     settings.reserve = -1;

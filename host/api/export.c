@@ -8,7 +8,7 @@
 #define EXPORT_RING_BYTES (32 * LDR_MIB)
 
 typedef struct exporter {
-    ldr_filler filler;
+    ldr_fill fill;
     ldr_block block; /* on a GPU that was asked for, where bands are made; else empty */
 } exporter;
 
@@ -28,7 +28,7 @@ static ldr_status fill_bands(void *context, const ldr_band *bands, size_t count,
         }
         requests[i] = (ldr_request){bands[i].output, bands[i].offset, target};
     }
-    ldr_status status = ldr_fill(&out->filler, requests, count, progress, error);
+    ldr_status status = ldr_fill_run(&out->fill, requests, count, progress, error);
     for (size_t i = 0; status == LDR_OK && i < count; i++) {
         const ldr_target *target = &requests[i].target;
         if (target->device != LDR_HOST && target->bytes > 0)
@@ -44,20 +44,20 @@ static ldr_status choose_device(const ldr_model *model, ldr_arena *arena, ldr_bl
                                 ldr_error *error) {
     if (model->settings.device != LDR_DEVICE_CUDA)
         return LDR_OK;
-    ldr_room *rooms;
+    ldr_budget *budgets;
     size_t count;
-    LDR_TRY(ldr_choose_rooms(&model->settings, NULL, arena, &rooms, &count, error));
-    uint64_t padding = model->blueprint.manifest.count * sizeof(double);
-    return ldr_block_allocate(rooms[0].device,
-                              LDR_MIN(model->blueprint.bytes + padding, LDR_MAX_BAND_BYTES), false,
+    LDR_TRY(ldr_choose_budgets(&model->settings, NULL, arena, &budgets, &count, error));
+    uint64_t padding = model->bound.outputs.count * sizeof(double);
+    return ldr_block_allocate(budgets[0].device,
+                              LDR_MIN(model->bound.bytes + padding, LDR_MAX_BAND_BYTES), false,
                               block, error);
 }
 
 static ldr_status run_export(const ldr_model *model, ldr_export_job *job, ldr_arena *arena,
                              ldr_report *report, ldr_error *error) {
     exporter *out = job->fill_context;
-    LDR_TRY(ldr_filler_init(&out->filler, &model->blueprint, &model->settings, &report->warnings,
-                            EXPORT_RING_BYTES, error));
+    LDR_TRY(ldr_fill_init(&out->fill, &model->bound, &model->settings, &report->warnings,
+                          EXPORT_RING_BYTES, error));
     if (!job->out || !*job->out)
         return ldr_fail(error, LDR_ERROR_USAGE, "an export needs a folder to write to");
     job->sources = ldr_model_sources(model, arena);
@@ -68,7 +68,7 @@ static ldr_status run_export(const ldr_model *model, ldr_export_job *job, ldr_ar
     json_t *written;
     LDR_TRY(ldr_export_write(job, &written, error));
     ldr_report_set(report, "files", written);
-    ldr_report_add_run(report, &out->filler, (ldr_stage_times){.open = model->open_seconds});
+    ldr_report_add_run(report, &out->fill, (ldr_phase_times){.open = model->open_seconds});
     return LDR_OK;
 }
 
@@ -78,7 +78,7 @@ ldr_status ldr_export(const ldr_model *model, const char *out, ldr_progress_fn p
     ldr_arena arena = {0};
     ldr_progress counter = {progress, context, 0, 0};
     ldr_export_job job = {
-        .manifest = &model->blueprint.manifest,
+        .outputs = &model->bound.outputs,
         .settings = &model->settings,
         .out = out,
         .source_folder = model->checkpoint.folder,
@@ -90,7 +90,7 @@ ldr_status ldr_export(const ldr_model *model, const char *out, ldr_progress_fn p
     ldr_report result;
     ldr_report_start(&result, model->info, model->settings.warnings);
     ldr_status status = run_export(model, &job, &arena, &result, error);
-    ldr_filler_free(&state.filler);
+    ldr_fill_free(&state.fill);
     ldr_block_free(&state.block);
     ldr_arena_free(&arena);
     return ldr_report_finish(&result, status, report, error);

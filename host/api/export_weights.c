@@ -15,7 +15,7 @@ static ldr_status copy_bands(void *context, const ldr_band *bands, size_t count,
 }
 
 static ldr_status write_files(const ldr_export_job *job, ldr_report *report, ldr_error *error) {
-    if ((job->settings->format == LDR_FORMAT_PADDLE) != (job->manifest->layout == LDR_LAYOUT_PARTS))
+    if ((job->settings->format == LDR_FORMAT_PADDLE) != (job->outputs->layout == LDR_LAYOUT_PARTS))
         return ldr_fail(error, LDR_ERROR_USAGE,
                         "the format decides how weights are held, so give the export the format "
                         "that they were loaded with");
@@ -38,7 +38,7 @@ ldr_status ldr_weights_export(const ldr_weights *weights, const ldr_options *opt
     ldr_settings settings;
     ldr_progress counter = {progress, context, 0, 0};
     ldr_export_job job = {
-        .manifest = &weights->manifest,
+        .outputs = &weights->outputs,
         .settings = &settings,
         .out = out,
         .fingerprint = weights->fingerprint,

@@ -8,19 +8,19 @@
 #include "host/json/info.h"
 
 struct ldr_tensors {
-    ldr_tensor *items; /* one per output of the manifest */
+    ldr_tensor *items; /* one per output of the outputs */
     size_t count;
     ldr_map by_name;
 };
 
-/* Lists a manifest's outputs, on the host and with no data. It borrows their names and shapes. */
-ldr_status ldr_tensors_init(ldr_tensors *tensors, const ldr_manifest *manifest, ldr_error *error);
+/* Lists the outputs' outputs, on the host and with no data. It borrows their names and shapes. */
+ldr_status ldr_tensors_init(ldr_tensors *tensors, const ldr_outputs *outputs, ldr_error *error);
 void ldr_tensors_release(ldr_tensors *tensors);
 
 /* Weights stand alone: they keep no file open. ldr_weights_free frees one that is partly filled. */
 struct ldr_weights {
-    ldr_arena arena;       /* holds the manifest's arrays and strings, `blocks` and the origin */
-    ldr_manifest manifest; /* owns a reference to its JSON */
+    ldr_arena arena;     /* holds the outputs' arrays and strings, `blocks` and the origin */
+    ldr_outputs outputs; /* owns a reference to its JSON */
     ldr_tensors tensors;
     ldr_block *blocks; /* one per device; each tensor lies in its device's block */
     size_t block_count;

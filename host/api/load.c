@@ -5,54 +5,54 @@
 #include <unistd.h>
 
 /* The copy shares the JSON, and has arrays and strings of its own. */
-static bool copy_manifest(const ldr_manifest *manifest, ldr_arena *arena, ldr_manifest *copy) {
-    *copy = *manifest;
-    copy->outputs = ldr_arena_copy(arena, manifest->outputs, manifest->count, sizeof(ldr_output));
-    copy->plugin = manifest->plugin ? ldr_arena_string(arena, manifest->plugin) : NULL;
-    bool ok = copy->outputs && (copy->plugin || !manifest->plugin);
+static bool copy_outputs(const ldr_outputs *outputs, ldr_arena *arena, ldr_outputs *copy) {
+    *copy = *outputs;
+    copy->items = ldr_arena_copy(arena, outputs->items, outputs->count, sizeof(ldr_output));
+    copy->plugin = outputs->plugin ? ldr_arena_string(arena, outputs->plugin) : NULL;
+    bool ok = copy->items && (copy->plugin || !outputs->plugin);
     for (size_t i = 0; ok && i < copy->count; i++) {
-        ldr_output *output = &copy->outputs[i];
+        ldr_output *output = &copy->items[i];
         output->name = ldr_arena_string(arena, output->name);
         output->shape = ldr_arena_copy(arena, output->shape, (size_t)output->ndim, sizeof(int64_t));
         ok = output->name && output->shape;
     }
-    if (!ok || !manifest->all_ranks)
+    if (!ok || !outputs->all_ranks)
         return ok;
-    ldr_manifest *all_ranks = LDR_NEW(arena, ldr_manifest, 1);
+    ldr_outputs *all_ranks = LDR_NEW(arena, ldr_outputs, 1);
     copy->all_ranks = all_ranks;
-    return all_ranks && copy_manifest(manifest->all_ranks, arena, all_ranks);
+    return all_ranks && copy_outputs(outputs->all_ranks, arena, all_ranks);
 }
 
 static ldr_status allocate(const ldr_plan *plan, ldr_weights *weights, ldr_error *error) {
     const ldr_placement *placement = &plan->placement;
-    bool copied =
-        copy_manifest(&plan->model->blueprint.manifest, &weights->arena, &weights->manifest);
-    json_incref(weights->manifest.config);
-    json_incref(weights->manifest.probes);
-    weights->blocks = LDR_NEW(&weights->arena, ldr_block, placement->room_count);
-    char **bases = LDR_NEW(&weights->arena, char *, placement->room_count);
-    bool *used = LDR_NEW(&weights->arena, bool, placement->room_count);
+    bool copied = copy_outputs(&plan->model->bound.outputs, &weights->arena, &weights->outputs);
+    json_incref(weights->outputs.config);
+    json_incref(weights->outputs.probes);
+    weights->blocks = LDR_NEW(&weights->arena, ldr_block, placement->budget_count);
+    char **bases = LDR_NEW(&weights->arena, char *, placement->budget_count);
+    bool *used = LDR_NEW(&weights->arena, bool, placement->budget_count);
     if (!copied || !weights->blocks || !bases || !used)
         return ldr_out_of_memory(error);
-    LDR_TRY(ldr_tensors_init(&weights->tensors, &weights->manifest, error));
-    for (size_t i = 0; i < weights->manifest.count; i++) {
-        ldr_spot spot = placement->spots[i];
-        const ldr_room *room = &placement->rooms[spot.room];
-        if (!used[spot.room]) {
+    LDR_TRY(ldr_tensors_init(&weights->tensors, &weights->outputs, error));
+    for (size_t i = 0; i < weights->outputs.count; i++) {
+        ldr_location location = placement->locations[i];
+        const ldr_budget *budget = &placement->budgets[location.budget];
+        if (!used[location.budget]) {
             ldr_block *block = &weights->blocks[weights->block_count];
-            LDR_TRY(ldr_block_allocate(room->device, room->allocated,
+            LDR_TRY(ldr_block_allocate(budget->device, budget->allocated,
                                        plan->model->settings.shareable, block, error));
             weights->block_count++;
-            bases[spot.room] = block->data;
-            used[spot.room] = true;
+            bases[location.budget] = block->data;
+            used[location.budget] = true;
         }
-        weights->tensors.items[i].device = room->device;
-        weights->tensors.items[i].data = bases[spot.room] ? bases[spot.room] + spot.offset : NULL;
+        weights->tensors.items[i].device = budget->device;
+        weights->tensors.items[i].data =
+            bases[location.budget] ? bases[location.budget] + location.offset : NULL;
     }
     return LDR_OK;
 }
 
-static ldr_status fill_all(ldr_filler *filler, const ldr_tensors *tensors, ldr_progress *progress,
+static ldr_status fill_all(ldr_fill *fill, const ldr_tensors *tensors, ldr_progress *progress,
                            ldr_error *error) {
     ldr_request *requests = calloc(tensors->count + 1, sizeof *requests);
     if (!requests)
@@ -63,11 +63,11 @@ static ldr_status fill_all(ldr_filler *filler, const ldr_tensors *tensors, ldr_p
         ldr_target target = {.data = tensor->data,
                              .bytes = tensor->bytes,
                              .device = tensor->device,
-                             .shared = filler->settings->shareable};
+                             .shared = fill->settings->shareable};
         if (!tensor->alias_of)
             requests[count++] = (ldr_request){i, 0, target};
     }
-    ldr_status status = ldr_fill(filler, requests, count, progress, error);
+    ldr_status status = ldr_fill_run(fill, requests, count, progress, error);
     free(requests);
     return status;
 }
@@ -83,19 +83,18 @@ static ldr_status make_shareable(const ldr_model *model, ldr_weights *weights, l
     return ldr_model_fingerprint(model, &weights->fingerprint, error);
 }
 
-static ldr_status load_weights(const ldr_plan *plan, ldr_progress *progress, ldr_filler *filler,
+static ldr_status load_weights(const ldr_plan *plan, ldr_progress *progress, ldr_fill *fill,
                                ldr_report *report, ldr_weights *weights, ldr_error *error) {
     const ldr_model *model = plan->model;
-    LDR_TRY(
-        ldr_filler_init(filler, &model->blueprint, &model->settings, &report->warnings, 0, error));
+    LDR_TRY(ldr_fill_init(fill, &model->bound, &model->settings, &report->warnings, 0, error));
     LDR_TRY(ldr_progress_add(progress, 0, error));
     LDR_TRY(allocate(plan, weights, error));
-    ldr_stage_times times = {model->open_seconds, plan->plan_seconds,
+    ldr_phase_times times = {model->open_seconds, plan->plan_seconds,
                              ldr_seconds_now() - report->started};
-    LDR_TRY(fill_all(filler, &weights->tensors, progress, error));
+    LDR_TRY(fill_all(fill, &weights->tensors, progress, error));
     if (model->settings.shareable)
         LDR_TRY(make_shareable(model, weights, error));
-    ldr_report_add_run(report, filler, times);
+    ldr_report_add_run(report, fill, times);
     return LDR_OK;
 }
 
@@ -105,12 +104,12 @@ ldr_status ldr_load(const ldr_plan *plan, ldr_progress_fn progress, void *contex
     ldr_weights *loaded = calloc(1, sizeof *loaded);
     if (!loaded)
         return ldr_out_of_memory(error);
-    ldr_progress counter = {progress, context, 0, plan->model->blueprint.bytes};
-    ldr_filler filler;
+    ldr_progress counter = {progress, context, 0, plan->model->bound.bytes};
+    ldr_fill fill;
     ldr_report report;
     ldr_report_start(&report, plan->info, plan->model->settings.warnings);
-    ldr_status status = load_weights(plan, &counter, &filler, &report, loaded, error);
-    ldr_filler_free(&filler);
+    ldr_status status = load_weights(plan, &counter, &fill, &report, loaded, error);
+    ldr_fill_free(&fill);
     status = ldr_report_finish(&report, status, &loaded->info, error);
     if (status == LDR_OK)
         *weights = loaded;
@@ -136,8 +135,8 @@ void ldr_weights_free(ldr_weights *weights) {
         close(weights->lease);
     ldr_info_free(weights->info);
     ldr_tensors_release(&weights->tensors);
-    json_decref(weights->manifest.config);
-    json_decref(weights->manifest.probes);
+    json_decref(weights->outputs.config);
+    json_decref(weights->outputs.probes);
     ldr_arena_free(&weights->arena);
     free(weights);
 }

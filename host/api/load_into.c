@@ -15,7 +15,7 @@ static ldr_status make_request(const ldr_model *model, const ldr_destination *de
         return ldr_fail(error, LDR_ERROR_USAGE,
                         "%s has %" PRIu64 " bytes, and its destination has %" PRIu64, tensor->name,
                         tensor->bytes, destination->bytes);
-    ldr_element element = ldr_dtype_of(model->blueprint.manifest.outputs[output].dtype)->element;
+    ldr_element element = ldr_dtype_of(model->bound.outputs.items[output].dtype)->element;
     if (destination->device < LDR_HOST || destination->device >= LDR_MAX_DEVICES)
         return ldr_fail(error, LDR_ERROR_USAGE, "the destination of %s names no device",
                         tensor->name);
@@ -71,7 +71,7 @@ static ldr_status drop_repeats(const ldr_model *model, ldr_request *requests, si
 }
 
 static ldr_status fill_destinations(const ldr_model *model, const ldr_destination *destinations,
-                                    size_t count, ldr_request *requests, ldr_filler *filler,
+                                    size_t count, ldr_request *requests, ldr_fill *fill,
                                     ldr_progress *progress, ldr_error *error) {
     if (!requests)
         return ldr_out_of_memory(error);
@@ -81,7 +81,7 @@ static ldr_status fill_destinations(const ldr_model *model, const ldr_destinatio
     for (size_t i = 0; i < count; i++)
         progress->total += requests[i].target.bytes;
     LDR_TRY(ldr_progress_add(progress, 0, error));
-    return ldr_fill(filler, requests, count, progress, error);
+    return ldr_fill_run(fill, requests, count, progress, error);
 }
 
 ldr_status ldr_load_into(const ldr_model *model, const ldr_destination *destinations, size_t count,
@@ -89,16 +89,16 @@ ldr_status ldr_load_into(const ldr_model *model, const ldr_destination *destinat
                          ldr_error *error) {
     ldr_progress counter = {progress, context, 0, 0};
     ldr_request *requests = calloc(count + 1, sizeof *requests);
-    ldr_filler filler;
+    ldr_fill fill;
     ldr_report result;
     ldr_report_start(&result, model->info, model->settings.warnings);
     ldr_status status =
-        ldr_filler_init(&filler, &model->blueprint, &model->settings, &result.warnings, 0, error);
+        ldr_fill_init(&fill, &model->bound, &model->settings, &result.warnings, 0, error);
     if (status == LDR_OK)
-        status = fill_destinations(model, destinations, count, requests, &filler, &counter, error);
+        status = fill_destinations(model, destinations, count, requests, &fill, &counter, error);
     if (status == LDR_OK)
-        ldr_report_add_run(&result, &filler, (ldr_stage_times){.open = model->open_seconds});
-    ldr_filler_free(&filler);
+        ldr_report_add_run(&result, &fill, (ldr_phase_times){.open = model->open_seconds});
+    ldr_fill_free(&fill);
     free(requests);
     return ldr_report_finish(&result, status, report, error);
 }

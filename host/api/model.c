@@ -20,8 +20,8 @@ static ldr_status open_model(ldr_model *model, const char *path, const ldr_optio
         LDR_TRY(ldr_adapter_open(&model->files, settings->lora, warnings, &model->adapter, error));
     LDR_TRY(ldr_bind(&model->checkpoint, settings->lora ? &model->adapter : NULL, &model->registry,
                      named, settings, warnings, &model->binding, error));
-    LDR_TRY(ldr_blueprint_build(&model->binding, settings, &model->blueprint, error));
-    return ldr_tensors_init(&model->tensors, &model->blueprint.manifest, error);
+    LDR_TRY(ldr_bind_outputs(&model->binding, settings, &model->bound, error));
+    return ldr_tensors_init(&model->tensors, &model->bound.outputs, error);
 }
 
 ldr_status ldr_open(const char *path, const ldr_options *options, ldr_model **model,
@@ -58,7 +58,7 @@ const ldr_tensors *ldr_model_tensors(const ldr_model *model) {
 ldr_status ldr_summary(const ldr_model *model, ldr_info **summary, ldr_error *error) {
     json_t *table;
     *summary = NULL;
-    LDR_TRY(ldr_summarise(&model->blueprint, &model->settings, &table, error));
+    LDR_TRY(ldr_summarise(&model->bound, &model->settings, &table, error));
     return ldr_info_new(table, summary, error);
 }
 
@@ -71,8 +71,8 @@ const ldr_file_identity *ldr_model_sources(const ldr_model *model, ldr_arena *ar
 
 ldr_status ldr_model_fingerprint(const ldr_model *model, ldr_fingerprint *fingerprint,
                                  ldr_error *error) {
-    return ldr_fingerprint_of(&model->checkpoint, model->binding.adapter,
-                              &model->blueprint.manifest, &model->settings, fingerprint, error);
+    return ldr_fingerprint_of(&model->checkpoint, model->binding.adapter, &model->bound.outputs,
+                              &model->settings, fingerprint, error);
 }
 
 void ldr_model_free(ldr_model *model) {
@@ -80,7 +80,7 @@ void ldr_model_free(ldr_model *model) {
         return;
     ldr_info_free(model->info);
     ldr_tensors_release(&model->tensors);
-    ldr_blueprint_free(&model->blueprint);
+    ldr_bound_outputs_free(&model->bound);
     ldr_binding_free(&model->binding);
     ldr_adapter_close(&model->adapter);
     ldr_checkpoint_close(&model->checkpoint);

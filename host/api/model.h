@@ -17,7 +17,7 @@ struct ldr_model {
     ldr_checkpoint checkpoint;
     ldr_adapter adapter;
     ldr_binding binding;
-    ldr_blueprint blueprint;
+    ldr_bound_outputs bound;
     ldr_tensors tensors;
     ldr_info *info;
     double open_seconds;
@@ -40,11 +40,13 @@ ldr_status ldr_model_fingerprint(const ldr_model *model, ldr_fingerprint *finger
 
 /* The devices that the settings choose, with their budgets: GPUs in order, then perhaps the host.
  * It measures only those that it gives. */
-ldr_status ldr_choose_rooms(const ldr_settings *settings, const ldr_warnings *warnings,
-                            ldr_arena *arena, ldr_room **rooms, size_t *count, ldr_error *error);
+ldr_status ldr_choose_budgets(const ldr_settings *settings, const ldr_warnings *warnings,
+                              ldr_arena *arena, ldr_budget **budgets, size_t *count,
+                              ldr_error *error);
 
 /* The same devices, without measuring any. */
 ldr_status ldr_choose_devices(const ldr_settings *settings, const ldr_warnings *warnings,
-                              ldr_arena *arena, ldr_room **rooms, size_t *count, ldr_error *error);
+                              ldr_arena *arena, ldr_budget **budgets, size_t *count,
+                              ldr_error *error);
 
 #endif

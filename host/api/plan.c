@@ -4,18 +4,18 @@
 
 static ldr_status make_plan(ldr_plan *plan, ldr_report *report, ldr_error *error) {
     const ldr_model *model = plan->model;
-    const ldr_manifest *manifest = &model->blueprint.manifest;
+    const ldr_outputs *outputs = &model->bound.outputs;
     ldr_placement *placement = &plan->placement;
-    LDR_TRY(ldr_choose_rooms(&model->settings, &report->warnings, &plan->arena, &placement->rooms,
-                             &placement->room_count, error));
-    placement->spots = LDR_NEW(&plan->arena, ldr_spot, manifest->count);
-    if (!placement->spots)
+    LDR_TRY(ldr_choose_budgets(&model->settings, &report->warnings, &plan->arena,
+                               &placement->budgets, &placement->budget_count, error));
+    placement->locations = LDR_NEW(&plan->arena, ldr_location, outputs->count);
+    if (!placement->locations)
         return ldr_out_of_memory(error);
-    LDR_TRY(ldr_place(&model->blueprint, &model->settings, placement, error));
-    LDR_TRY(ldr_tensors_init(&plan->tensors, manifest, error));
-    for (size_t i = 0; i < manifest->count; i++)
-        plan->tensors.items[i].device = placement->rooms[placement->spots[i].room].device;
-    return ldr_report_placement(&model->blueprint, placement, model->settings.peft, report->root,
+    LDR_TRY(ldr_place(&model->bound, &model->settings, placement, error));
+    LDR_TRY(ldr_tensors_init(&plan->tensors, outputs, error));
+    for (size_t i = 0; i < outputs->count; i++)
+        plan->tensors.items[i].device = placement->budgets[placement->locations[i].budget].device;
+    return ldr_report_placement(&model->bound, placement, model->settings.peft, report->root,
                                 error);
 }
 

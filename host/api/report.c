@@ -36,9 +36,9 @@ void ldr_report_set(ldr_report *report, const char *key, json_t *value) {
 
 /* Changes with the files, the plugin, and each setting that decides the tensors' contents. */
 static json_t *identity_of(const ldr_model *model) {
-    const ldr_manifest *manifest = &model->blueprint.manifest;
-    int64_t choices[] = {manifest->layout, manifest->tp,          manifest->pp,
-                         manifest->rank,   model->settings.dtype, model->settings.lora != NULL};
+    const ldr_outputs *outputs = &model->bound.outputs;
+    int64_t choices[] = {outputs->layout, outputs->tp,           outputs->pp,
+                         outputs->rank,   model->settings.dtype, model->settings.lora != NULL};
     uint64_t hash = XXH3_64bits(choices, sizeof choices);
     for (size_t i = 0; i < model->files.sources.count; i++)
         hash = XXH3_64bits_withSeed(&model->files.sources.items[i]->identity,
@@ -58,10 +58,10 @@ static json_t *config_text(const json_t *config) {
     return string;
 }
 
-static void add_tensor_counts(ldr_report *report, const ldr_manifest *manifest) {
+static void add_tensor_counts(ldr_report *report, const ldr_outputs *outputs) {
     json_int_t counts[LDR_DTYPE_COUNT] = {0}, total = 0;
-    for (size_t i = 0; i < manifest->count; i++)
-        counts[manifest->outputs[i].dtype] += manifest->outputs[i].alias_of == LDR_NO_ALIAS;
+    for (size_t i = 0; i < outputs->count; i++)
+        counts[outputs->items[i].dtype] += outputs->items[i].alias_of == LDR_NO_ALIAS;
     json_t *dtypes = json_object();
     for (ldr_dtype dtype = 0; dtype < LDR_DTYPE_COUNT; dtype++) {
         total += counts[dtype];
@@ -74,24 +74,24 @@ static void add_tensor_counts(ldr_report *report, const ldr_manifest *manifest) 
 }
 
 void ldr_report_add_model(ldr_report *report, const ldr_model *model) {
-    const ldr_manifest *manifest = &model->blueprint.manifest;
+    const ldr_outputs *outputs = &model->bound.outputs;
     const ldr_binding *binding = &model->binding;
     ldr_report_set(report, "path", ldr_json_text(model->checkpoint.path));
     ldr_report_set(report, "folder", ldr_json_text(model->checkpoint.folder));
     ldr_report_set(report, "format", ldr_json_text(model->checkpoint.format));
-    ldr_report_set(report, "plugin", ldr_json_text(manifest->plugin));
+    ldr_report_set(report, "plugin", ldr_json_text(outputs->plugin));
     ldr_report_set(report, "variant",
                    ldr_json_text(binding->plugin ? binding->schema.variant->name : NULL));
-    ldr_report_set(report, "layout", json_string(ldr_layout_name(manifest->layout)));
-    ldr_report_set(report, "tp", json_integer(manifest->tp));
-    ldr_report_set(report, "pp", json_integer(manifest->pp));
-    ldr_report_set(report, "rank", manifest->rank < 0 ? json_null() : json_integer(manifest->rank));
-    add_tensor_counts(report, manifest);
-    ldr_report_set(report, "bytes", json_integer((json_int_t)model->blueprint.bytes));
+    ldr_report_set(report, "layout", json_string(ldr_layout_name(outputs->layout)));
+    ldr_report_set(report, "tp", json_integer(outputs->tp));
+    ldr_report_set(report, "pp", json_integer(outputs->pp));
+    ldr_report_set(report, "rank", outputs->rank < 0 ? json_null() : json_integer(outputs->rank));
+    add_tensor_counts(report, outputs);
+    ldr_report_set(report, "bytes", json_integer((json_int_t)model->bound.bytes));
     ldr_report_set(report, "model",
                    binding->plugin ? ldr_description(&binding->schema, binding->tied)
                                    : json_null());
-    ldr_report_set(report, "config", config_text(manifest->config));
+    ldr_report_set(report, "config", config_text(outputs->config));
     ldr_report_set(report, "identity", identity_of(model));
 }
 
@@ -99,16 +99,16 @@ static json_t *stage_json(double seconds) {
     return json_pack("{s:f,s:i}", "seconds", seconds, "bytes", 0);
 }
 
-void ldr_report_add_run(ldr_report *report, const ldr_filler *filler, ldr_stage_times times) {
+void ldr_report_add_run(ldr_report *report, const ldr_fill *fill, ldr_phase_times times) {
     json_t *profile = json_pack("{s:o,s:o,s:o}", "open", stage_json(times.open), "plan",
                                 stage_json(times.plan), "allocate", stage_json(times.allocate));
     report->out_of_memory |=
-        json_object_update_new(profile, ldr_runner_profile(filler->runner)) != 0;
+        json_object_update_new(profile, ldr_pipeline_profile(fill->pipeline)) != 0;
     ldr_report_set(report, "bytes_read",
-                   json_integer((json_int_t)ldr_runner_bytes_read(filler->runner)));
+                   json_integer((json_int_t)ldr_pipeline_bytes_read(fill->pipeline)));
     ldr_report_set(report, "seconds",
                    json_real(times.open + times.plan + ldr_seconds_now() - report->started));
-    ldr_report_set(report, "overflowed", json_integer((json_int_t)filler->overflow_count));
+    ldr_report_set(report, "overflowed", json_integer((json_int_t)fill->overflow_count));
     ldr_report_set(report, "profile", profile);
 }
 

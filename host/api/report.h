@@ -20,12 +20,12 @@ void ldr_report_start(ldr_report *report, const ldr_info *base, ldr_warnings cal
 void ldr_report_set(ldr_report *report, const char *key, json_t *value);
 void ldr_report_add_model(ldr_report *report, const ldr_model *model);
 
-typedef struct ldr_stage_times {
+typedef struct ldr_phase_times {
     double open, plan, allocate;
-} ldr_stage_times;
+} ldr_phase_times;
 
 /* Adds "bytes_read", "seconds", "overflowed" and "profile". */
-void ldr_report_add_run(ldr_report *report, const ldr_filler *filler, ldr_stage_times times);
+void ldr_report_add_run(ldr_report *report, const ldr_fill *fill, ldr_phase_times times);
 /* If `status` is LDR_OK, gives the report to `info`, which may be NULL. Returns the outcome. */
 ldr_status ldr_report_finish(ldr_report *report, ldr_status status, ldr_info **info,
                              ldr_error *error);

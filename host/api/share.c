@@ -72,7 +72,7 @@ static json_t *encode_gpus(const ldr_weights *weights) {
 
 static json_t *encode_weights(const ldr_weights *weights) {
     return json_pack("{s{so so so so so ss so sO}}", "weights", "manifest",
-                     ldr_wire_encode_manifest(&weights->manifest), "places", encode_places(weights),
+                     ldr_wire_encode_outputs(&weights->outputs), "places", encode_places(weights),
                      "blocks", encode_blocks(weights), "gpus", encode_gpus(weights), "sources",
                      encode_sources(weights), "fingerprint", weights->fingerprint.text, "folder",
                      ldr_json_text(weights->source_folder), "report", weights->info->root);
@@ -210,10 +210,10 @@ static ldr_status decode_origin(json_t *message, ldr_weights *weights, ldr_error
 
 ldr_status ldr_weights_receive(json_t *message, const int *descriptors, size_t descriptor_count,
                                ldr_weights *weights, ldr_error *error) {
-    LDR_TRY(ldr_wire_decode_manifest(json_object_get(message, "manifest"), &weights->arena,
-                                     &weights->manifest, error));
+    LDR_TRY(ldr_wire_decode_outputs(json_object_get(message, "manifest"), &weights->arena,
+                                    &weights->outputs, error));
     LDR_TRY(decode_origin(message, weights, error));
-    LDR_TRY(ldr_tensors_init(&weights->tensors, &weights->manifest, error));
+    LDR_TRY(ldr_tensors_init(&weights->tensors, &weights->outputs, error));
     size_t block_count = json_array_size(json_object_get(message, "blocks"));
     weights->blocks = LDR_NEW(&weights->arena, ldr_block, block_count + 1);
     int *origins = LDR_NEW(&weights->arena, int, block_count + 1);

@@ -1,4 +1,4 @@
-/* Weights as a message: a manifest, where each tensor lies, and one descriptor per block. */
+/* Weights as a message: the outputs, where each tensor lies, and one descriptor per block. */
 #ifndef LDR_API_SHARE_H
 #define LDR_API_SHARE_H
 

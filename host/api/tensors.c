@@ -2,12 +2,12 @@
 
 #include <stdlib.h>
 
-ldr_status ldr_tensors_init(ldr_tensors *tensors, const ldr_manifest *manifest, ldr_error *error) {
-    *tensors = (ldr_tensors){.items = calloc(manifest->count + 1, sizeof *tensors->items)};
+ldr_status ldr_tensors_init(ldr_tensors *tensors, const ldr_outputs *outputs, ldr_error *error) {
+    *tensors = (ldr_tensors){.items = calloc(outputs->count + 1, sizeof *tensors->items)};
     if (!tensors->items)
         return ldr_out_of_memory(error);
-    for (size_t i = 0; i < manifest->count; i++) {
-        const ldr_output *output = &manifest->outputs[i];
+    for (size_t i = 0; i < outputs->count; i++) {
+        const ldr_output *output = &outputs->items[i];
         tensors->items[tensors->count++] = (ldr_tensor){
             .name = output->name,
             .dtype = ldr_dtype_of(output->dtype)->name,

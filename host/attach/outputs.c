@@ -17,19 +17,19 @@ static json_t *encode_output(const ldr_output *output) {
                      alias, output->tied_copy);
 }
 
-json_t *ldr_wire_encode_manifest(const ldr_manifest *manifest) {
-    json_t *outputs = json_array();
-    for (size_t i = 0; i < manifest->count; i++)
-        if (json_array_append_new(outputs, encode_output(&manifest->outputs[i])) != 0) {
-            json_decref(outputs);
+json_t *ldr_wire_encode_outputs(const ldr_outputs *outputs) {
+    json_t *list = json_array();
+    for (size_t i = 0; i < outputs->count; i++)
+        if (json_array_append_new(list, encode_output(&outputs->items[i])) != 0) {
+            json_decref(list);
             return NULL;
         }
     json_t *all_ranks =
-        manifest->all_ranks ? ldr_wire_encode_manifest(manifest->all_ranks) : json_null();
-    return json_pack("{so so ss si si si ss* sO* sO*}", "all_ranks", all_ranks, "outputs", outputs,
-                     "layout", ldr_layout_name(manifest->layout), "tp", manifest->tp, "pp",
-                     manifest->pp, "rank", manifest->rank, "plugin", manifest->plugin, "config",
-                     manifest->config, "probes", manifest->probes);
+        outputs->all_ranks ? ldr_wire_encode_outputs(outputs->all_ranks) : json_null();
+    return json_pack("{so so ss si si si ss* sO* sO*}", "all_ranks", all_ranks, "outputs", list,
+                     "layout", ldr_layout_name(outputs->layout), "tp", outputs->tp, "pp",
+                     outputs->pp, "rank", outputs->rank, "plugin", outputs->plugin, "config",
+                     outputs->config, "probes", outputs->probes);
 }
 
 static ldr_status decode_shape(const json_t *encoded, ldr_arena *arena, ldr_output *output,
@@ -49,7 +49,7 @@ static ldr_status decode_shape(const json_t *encoded, ldr_arena *arena, ldr_outp
     return LDR_OK;
 }
 
-static ldr_status decode_output(json_t *encoded, ldr_arena *arena, const ldr_manifest *manifest,
+static ldr_status decode_output(json_t *encoded, ldr_arena *arena, const ldr_outputs *outputs,
                                 ldr_output *output, ldr_error *error) {
     const char *name, *dtype;
     json_t *shape;
@@ -57,7 +57,7 @@ static ldr_status decode_output(json_t *encoded, ldr_arena *arena, const ldr_man
     int linear, tied_copy;
     if (json_unpack(encoded, "[ssoiIibIb]", &name, &dtype, &shape, &output->rank, &layer,
                     &output->split_axis, &linear, &alias, &tied_copy) != 0 ||
-        alias >= (json_int_t)manifest->count || output->rank < 0 || output->rank >= LDR_MAX_RANKS)
+        alias >= (json_int_t)outputs->count || output->rank < 0 || output->rank >= LDR_MAX_RANKS)
         return ldr_wire_malformed(error, "list of tensors");
     output->dtype = ldr_dtype_named(dtype);
     output->layer = layer;
@@ -75,40 +75,39 @@ static ldr_layout layout_named(const char *name) {
     return LDR_LAYOUT_UNSET;
 }
 
-static ldr_status decode_tensors(json_t *encoded, ldr_arena *arena, ldr_manifest *manifest,
+static ldr_status decode_tensors(json_t *encoded, ldr_arena *arena, ldr_outputs *outputs,
                                  ldr_error *error) {
-    json_t *outputs;
+    json_t *list;
     const char *layout, *plugin = NULL;
-    if (json_unpack(encoded, "{so ss si si si s?s}", "outputs", &outputs, "layout", &layout, "tp",
-                    &manifest->tp, "pp", &manifest->pp, "rank", &manifest->rank, "plugin",
+    if (json_unpack(encoded, "{so ss si si si s?s}", "outputs", &list, "layout", &layout, "tp",
+                    &outputs->tp, "pp", &outputs->pp, "rank", &outputs->rank, "plugin",
                     &plugin) != 0)
         return ldr_wire_malformed(error, "manifest");
-    manifest->layout = layout_named(layout);
-    if (!json_is_array(outputs) || manifest->layout == LDR_LAYOUT_UNSET || manifest->tp < 1 ||
-        manifest->pp < 1)
+    outputs->layout = layout_named(layout);
+    if (!json_is_array(list) || outputs->layout == LDR_LAYOUT_UNSET || outputs->tp < 1 ||
+        outputs->pp < 1)
         return ldr_wire_malformed(error, "manifest");
-    manifest->plugin = plugin ? ldr_arena_string(arena, plugin) : NULL;
-    manifest->outputs = LDR_NEW(arena, ldr_output, json_array_size(outputs) + 1);
-    if (!manifest->outputs || (plugin && !manifest->plugin))
+    outputs->plugin = plugin ? ldr_arena_string(arena, plugin) : NULL;
+    outputs->items = LDR_NEW(arena, ldr_output, json_array_size(list) + 1);
+    if (!outputs->items || (plugin && !outputs->plugin))
         return ldr_out_of_memory(error);
-    manifest->count = json_array_size(outputs);
-    for (size_t i = 0; i < manifest->count; i++)
-        LDR_TRY(decode_output(json_array_get(outputs, i), arena, manifest, &manifest->outputs[i],
-                              error));
+    outputs->count = json_array_size(list);
+    for (size_t i = 0; i < outputs->count; i++)
+        LDR_TRY(decode_output(json_array_get(list, i), arena, outputs, &outputs->items[i], error));
     return LDR_OK;
 }
 
-ldr_status ldr_wire_decode_manifest(json_t *encoded, ldr_arena *arena, ldr_manifest *manifest,
-                                    ldr_error *error) {
-    manifest->config = json_incref(json_object_get(encoded, "config"));
-    manifest->probes = json_incref(json_object_get(encoded, "probes"));
-    LDR_TRY(decode_tensors(encoded, arena, manifest, error));
+ldr_status ldr_wire_decode_outputs(json_t *encoded, ldr_arena *arena, ldr_outputs *outputs,
+                                   ldr_error *error) {
+    outputs->config = json_incref(json_object_get(encoded, "config"));
+    outputs->probes = json_incref(json_object_get(encoded, "probes"));
+    LDR_TRY(decode_tensors(encoded, arena, outputs, error));
     json_t *encoded_ranks = json_object_get(encoded, "all_ranks");
     if (!json_is_object(encoded_ranks))
         return LDR_OK;
     /* It borrows the JSON. */
-    ldr_manifest *all_ranks = ldr_arena_copy(arena, manifest, 1, sizeof *manifest);
-    manifest->all_ranks = all_ranks;
+    ldr_outputs *all_ranks = ldr_arena_copy(arena, outputs, 1, sizeof *outputs);
+    outputs->all_ranks = all_ranks;
     return all_ranks ? decode_tensors(encoded_ranks, arena, all_ranks, error)
                      : ldr_out_of_memory(error);
 }

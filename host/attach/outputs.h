@@ -11,9 +11,9 @@
              (what))
 
 /* NULL when memory runs out. */
-json_t *ldr_wire_encode_manifest(const ldr_manifest *manifest);
+json_t *ldr_wire_encode_outputs(const ldr_outputs *outputs);
 /* Arrays and strings go in `arena`. The manifest owns its JSON after a failure too. */
-ldr_status ldr_wire_decode_manifest(json_t *encoded, ldr_arena *arena, ldr_manifest *manifest,
-                                    ldr_error *error);
+ldr_status ldr_wire_decode_outputs(json_t *encoded, ldr_arena *arena, ldr_outputs *outputs,
+                                   ldr_error *error);
 
 #endif

@@ -7,7 +7,7 @@
 #include <ctype.h>
 #include <stdio.h>
 
-enum { OTHER_SIZE = 6, MAX_SPECIMENS = 64 };
+enum { OTHER_SIZE = 6, MAX_EXAMPLES = 64 };
 
 /* No two are equal and the vocabulary is odd, so that a wrong size or axis shows. */
 static const struct {
@@ -25,7 +25,7 @@ typedef struct term {
 
 typedef struct inventor {
     const ldr_variant *variant;
-    json_t *specimens, *first;
+    json_t *examples, *first;
     bool *visited; /* one per value */
     bool failed;   /* for lack of memory */
 } inventor;
@@ -72,15 +72,15 @@ static const char *follow(inventor *invent, const term *found) {
     return NULL;
 }
 
-static bool is_stated(const json_t *specimen, const term *found) {
+static bool is_stated(const json_t *example, const term *found) {
     return found->kind == KEY
-               ? ldr_json_at(json_object_get(specimen, "config"), found->name) != NULL
-               : json_object_get(json_object_get(specimen, "stored"), found->name) != NULL;
+               ? ldr_json_at(json_object_get(example, "config"), found->name) != NULL
+               : json_object_get(json_object_get(example, "stored"), found->name) != NULL;
 }
 
 /* Takes over `value`. */
-static void state(inventor *invent, json_t *specimen, const term *found, json_t *value) {
-    json_t *object = json_object_get(specimen, found->kind == KEY ? "config" : "stored");
+static void state(inventor *invent, json_t *example, const term *found, json_t *value) {
+    json_t *object = json_object_get(example, found->kind == KEY ? "config" : "stored");
     const char *name = found->name;
     for (const char *dot; found->kind == KEY && (dot = strchr(name, '.')); name = dot + 1) {
         size_t length = (size_t)(dot - name);
@@ -126,17 +126,17 @@ static void supply_sizes(inventor *invent) {
 }
 
 /* Takes over `value`. */
-static void add_specimen(inventor *invent, const term *found, json_t *value, const char *shown) {
-    json_t *specimen = json_deep_copy(invent->first);
+static void add_example(inventor *invent, const term *found, json_t *value, const char *shown) {
+    json_t *example = json_deep_copy(invent->first);
     ldr_error change;
     ldr_error_set(&change, LDR_OK, "%s %s", found->name, shown);
-    state(invent, specimen, found, value);
-    invent->failed |= json_object_set_new(specimen, "change", json_string(change.message)) != 0;
-    bool wanted = json_array_size(invent->specimens) < MAX_SPECIMENS;
-    for (size_t i = 0; wanted && i < json_array_size(invent->specimens); i++)
-        wanted = !json_equal(specimen, json_array_get(invent->specimens, i));
-    invent->failed |= wanted && json_array_append(invent->specimens, specimen) != 0;
-    json_decref(specimen);
+    state(invent, example, found, value);
+    invent->failed |= json_object_set_new(example, "change", json_string(change.message)) != 0;
+    bool wanted = json_array_size(invent->examples) < MAX_EXAMPLES;
+    for (size_t i = 0; wanted && i < json_array_size(invent->examples); i++)
+        wanted = !json_equal(example, json_array_get(invent->examples, i));
+    invent->failed |= wanted && json_array_append(invent->examples, example) != 0;
+    json_decref(example);
 }
 
 static void vary_condition(inventor *invent, const char *expression) {
@@ -147,24 +147,24 @@ static void vary_condition(inventor *invent, const char *expression) {
         } else if (is_stated(invent->first, &found)) {
             continue;
         } else if (found.kind == STORED) {
-            add_specimen(invent, &found, json_integer(OTHER_SIZE), "is stored");
+            add_example(invent, &found, json_integer(OTHER_SIZE), "is stored");
         } else if (*operand == '\'') {
             ldr_error text;
             ldr_error_set(&text, LDR_OK, "is %.*s", (int)strcspn(operand + 1, "'"), operand + 1);
-            add_specimen(invent, &found, json_string(text.message + strlen("is ")), text.message);
+            add_example(invent, &found, json_string(text.message + strlen("is ")), text.message);
         } else if (*operand && strchr("<>+-*/%0123456789", *operand)) {
-            add_specimen(invent, &found, json_integer(2), "is 2");
+            add_example(invent, &found, json_integer(2), "is 2");
         } else {
-            add_specimen(invent, &found, json_true(), "is true");
-            add_specimen(invent, &found, json_false(), "is false");
+            add_example(invent, &found, json_true(), "is true");
+            add_example(invent, &found, json_false(), "is false");
         }
     }
 }
 
-ldr_status ldr_specimens_of(const ldr_variant *variant, json_t **specimens, ldr_error *error) {
+ldr_status ldr_examples_of(const ldr_variant *variant, json_t **examples, ldr_error *error) {
     ldr_arena arena = {0};
     inventor invent = {variant, json_pack("[{s{}s{}}]", "config", "stored"), NULL, NULL, false};
-    invent.first = json_array_get(invent.specimens, 0);
+    invent.first = json_array_get(invent.examples, 0);
     invent.visited = LDR_NEW(&arena, bool, variant->values.count);
     invent.failed = !invent.first || !invent.visited;
     if (!invent.failed) {
@@ -177,8 +177,8 @@ ldr_status ldr_specimens_of(const ldr_variant *variant, json_t **specimens, ldr_
     }
     ldr_arena_free(&arena);
     if (invent.failed)
-        json_decref(invent.specimens);
-    *specimens = invent.failed ? NULL : invent.specimens;
+        json_decref(invent.examples);
+    *examples = invent.failed ? NULL : invent.examples;
     return invent.failed ? ldr_out_of_memory(error) : LDR_OK;
 }
 
@@ -195,40 +195,40 @@ static bool matches(const char *pattern, const char *name) {
 }
 
 static ldr_status answer_probe(void *context, const char *name, int64_t *rows, ldr_error *error) {
-    const ldr_specimen *specimen = context;
+    const ldr_example *example = context;
     const char *pattern;
     json_t *size;
     *rows = -1;
-    json_object_foreach((json_t *)specimen->stored, pattern, size) {
+    json_object_foreach((json_t *)example->stored, pattern, size) {
         if (matches(pattern, name))
             *rows = json_integer_value(size);
     }
-    json_t *answers = json_object_get(specimen->answers, "rows");
+    json_t *answers = json_object_get(example->answers, "rows");
     return json_object_set_new_nocheck(answers, name, json_integer(*rows)) == 0
                ? LDR_OK
                : ldr_out_of_memory(error);
 }
 
-ldr_status ldr_specimen_build(const ldr_known_plugin *plugin, const ldr_variant *variant,
-                              const json_t *description, ldr_specimen *specimen, ldr_error *error) {
-    *specimen = (ldr_specimen){.plugin = plugin,
-                               .stored = json_object_get(description, "stored"),
-                               .answers = json_pack("{s{}}", "rows")};
-    if (!specimen->answers)
+ldr_status ldr_example_build(const ldr_known_plugin *plugin, const ldr_variant *variant,
+                             const json_t *description, ldr_example *example, ldr_error *error) {
+    *example = (ldr_example){.plugin = plugin,
+                             .stored = json_object_get(description, "stored"),
+                             .answers = json_pack("{s{}}", "rows")};
+    if (!example->answers)
         return ldr_out_of_memory(error);
     ldr_scope scope = {.config = json_object_get(description, "config"),
                        .probe = answer_probe,
-                       .probe_context = specimen};
-    ldr_schema *schema = &specimen->schema;
+                       .probe_context = example};
+    ldr_schema *schema = &example->schema;
     bool claims;
     LDR_TRY(ldr_evaluate_condition(variant->claims, &scope, &claims, error));
     LDR_TRY(ldr_schema_build(variant, &scope, NULL, schema, error));
-    LDR_TRY(ldr_packing_build(schema, LDR_LAYOUT_HF, false, &schema->arena, &specimen->hf, error));
+    LDR_TRY(ldr_packing_build(schema, LDR_LAYOUT_HF, false, &schema->arena, &example->hf, error));
     return ldr_packing_build(schema, LDR_LAYOUT_FUSED, schema->tied, &schema->arena,
-                             &specimen->fused, error);
+                             &example->fused, error);
 }
 
-void ldr_specimen_free(ldr_specimen *specimen) {
-    ldr_schema_free(&specimen->schema);
-    json_decref(specimen->answers);
+void ldr_example_free(ldr_example *example) {
+    ldr_schema_free(&example->schema);
+    json_decref(example->answers);
 }

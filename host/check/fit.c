@@ -52,16 +52,17 @@ static ldr_status add_name(json_t *names, const char *name, ldr_error *error) {
     return json_array_append_new(names, entry) == 0 ? LDR_OK : ldr_out_of_memory(error);
 }
 
-static const ldr_stored *find_stored(const ldr_binding *binding, const ldr_slab *slab, int shard) {
+static const ldr_stored *find_stored(const ldr_binding *binding, const ldr_weight *weight,
+                                     int shard) {
     const ldr_alias *alias;
-    return ldr_find_source(&binding->schema, &binding->stored_names, slab, shard, &alias);
+    return ldr_find_source(&binding->schema, &binding->stored_names, weight, shard, &alias);
 }
 
 /* Of two tied matrices, one is enough. */
-static bool has_twin(const ldr_binding *binding, const ldr_slab *slab) {
+static bool has_twin(const ldr_binding *binding, const ldr_weight *weight) {
     const ldr_schema *schema = &binding->schema;
-    return schema->tied && (slab == schema->head || slab == schema->embedding) &&
-           find_stored(binding, slab == schema->head ? schema->embedding : schema->head, 0);
+    return schema->tied && (weight == schema->head || weight == schema->embedding) &&
+           find_stored(binding, weight == schema->head ? schema->embedding : schema->head, 0);
 }
 
 static ldr_status list_unmatched(ldr_binding *binding, json_t *missing, json_t *unused,
@@ -71,12 +72,12 @@ static ldr_status list_unmatched(ldr_binding *binding, json_t *missing, json_t *
     if (!used)
         return ldr_out_of_memory(error);
     for (size_t i = 0; i < binding->hf.count; i++) {
-        const ldr_slab *slab = binding->hf.packs[i].members[0];
-        const ldr_stored *stored = find_stored(binding, slab, 0);
+        const ldr_weight *weight = binding->hf.packs[i].members[0];
+        const ldr_stored *stored = find_stored(binding, weight, 0);
         if (stored)
             used[stored - checkpoint->tensors.items] = true;
-        else if (!has_twin(binding, slab))
-            LDR_TRY(add_name(missing, slab->source, error));
+        else if (!has_twin(binding, weight))
+            LDR_TRY(add_name(missing, weight->source, error));
     }
     const char *prefix = checkpoint->weights_prefix ? checkpoint->weights_prefix : "";
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {

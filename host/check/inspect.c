@@ -27,7 +27,7 @@ typedef struct batch {
 } batch;
 
 typedef struct inspector {
-    ldr_runner *runner;
+    ldr_pipeline *pipeline;
     ldr_progress *progress;
     ldr_transfers transfers;
     batch batches[2], *filling;
@@ -74,7 +74,7 @@ static ldr_status flush(inspector *self, ldr_error *error) {
     if (full->count == 0)
         return LDR_OK;
     ldr_target target = {.data = full->buffer, .bytes = BATCH_BYTES, .device = LDR_HOST};
-    LDR_TRY(ldr_runner_run(self->runner, &self->transfers, &target, 1, self->progress, error));
+    LDR_TRY(ldr_pipeline_run(self->pipeline, &self->transfers, &target, 1, self->progress, error));
     await_measuring(self);
     self->measuring = uv_thread_create(&self->thread, measure, full) == 0;
     if (!self->measuring)
@@ -145,9 +145,9 @@ static ldr_status add_subject(inspector *self, ldr_subject *subject, ldr_error *
 
 static ldr_status add_all(inspector *self, ldr_subject *subjects, size_t count,
                           const ldr_settings *settings, ldr_error *error) {
-    ldr_runner_options options = {
+    ldr_pipeline_options options = {
         .io = settings->io, .threads = settings->threads, .ring_bytes = 32 * LDR_MIB};
-    LDR_TRY(ldr_runner_new(&options, &self->runner, error));
+    LDR_TRY(ldr_pipeline_new(&options, &self->pipeline, error));
     for (size_t i = 0; i < count; i++)
         LDR_TRY(add_subject(self, &subjects[i], error));
     return flush(self, error);
@@ -169,7 +169,7 @@ ldr_status ldr_inspect(ldr_subject *subjects, size_t count, const ldr_settings *
         }
         status = add_all(self, subjects, count, settings, error);
         await_measuring(self);
-        ldr_runner_free(self->runner);
+        ldr_pipeline_free(self->pipeline);
         free(self->transfers.items);
     }
     free(buffer);

@@ -5,33 +5,33 @@
 #include "host/formats/checkpoint.h"
 #include "host/layout/layout.h"
 
-/* A specimen is a small model that a variant's tables describe, as a JSON object:
+/* An example is a small model that a variant's tables describe, as a JSON object:
  *   "config"   its configuration
  *   "stored"   the patterns that has() and rows() find, each with its rows
- *   "change"   how it differs from the first specimen, for messages; absent in that one
+ *   "change"   how it differs from the first example, for messages; absent in that one
  * This gives a new list: one with every default, then one for each way to change a condition. */
-ldr_status ldr_specimens_of(const ldr_variant *variant, json_t **specimens, ldr_error *error);
+ldr_status ldr_examples_of(const ldr_variant *variant, json_t **examples, ldr_error *error);
 
-/* A specimen worked out. It may not move. */
-typedef struct ldr_specimen {
+/* An example worked out. It may not move. */
+typedef struct ldr_example {
     const ldr_known_plugin *plugin;
     const json_t *stored;
     json_t *answers; /* what the tables asked of has() and rows(), as an export records it */
     ldr_schema schema;
     ldr_packing hf, fused;
-} ldr_specimen;
+} ldr_example;
 
 /* Free it after a failure too. */
-ldr_status ldr_specimen_build(const ldr_known_plugin *plugin, const ldr_variant *variant,
-                              const json_t *description, ldr_specimen *specimen, ldr_error *error);
-void ldr_specimen_free(ldr_specimen *specimen);
+ldr_status ldr_example_build(const ldr_known_plugin *plugin, const ldr_variant *variant,
+                             const json_t *description, ldr_example *example, ldr_error *error);
+void ldr_example_free(ldr_example *example);
 
 enum { LDR_CHECK_TP = 2, LDR_CHECK_PP = 2 };
 
-ldr_status ldr_check_shapes(ldr_specimen *specimen, ldr_error *error);
-ldr_status ldr_check_splits(ldr_specimen *specimen, ldr_error *error);
-ldr_status ldr_check_modules(ldr_specimen *specimen, ldr_error *error);
-ldr_status ldr_check_round_trip(ldr_specimen *specimen, ldr_error *error);
+ldr_status ldr_check_shapes(ldr_example *example, ldr_error *error);
+ldr_status ldr_check_splits(ldr_example *example, ldr_error *error);
+ldr_status ldr_check_modules(ldr_example *example, ldr_error *error);
+ldr_status ldr_check_round_trip(ldr_example *example, ldr_error *error);
 
 /* Binds a real checkpoint. Whether or not that succeeds, it appends {name, nearest} to `missing`
  * and `unused` for the names that only the tables, or only the checkpoint, have. */

@@ -1,4 +1,4 @@
-/* Checks a specimen against what the fused layout promises to engines, and against its modules. */
+/* Checks an example against what the fused layout promises to engines, and against its modules. */
 #include "host/check/plugin.h"
 
 #include "host/base/checked.h"
@@ -54,11 +54,11 @@ static int64_t size_of(const ldr_schema *schema, width which, int tp) {
     return size;
 }
 
-static ldr_status keep_promises(const ldr_specimen *specimen, int tp, const char *advice,
+static ldr_status keep_promises(const ldr_example *example, int tp, const char *advice,
                                 ldr_error *error) {
-    const ldr_schema *schema = &specimen->schema;
-    for (size_t i = 0; i < specimen->fused.count; i++) {
-        const ldr_pack *pack = &specimen->fused.packs[i];
+    const ldr_schema *schema = &example->schema;
+    for (size_t i = 0; i < example->fused.count; i++) {
+        const ldr_layout_tensor *pack = &example->fused.packs[i];
         const struct promise *promise = promise_for(pack->name);
         if (!promise)
             continue;
@@ -80,37 +80,37 @@ static ldr_status keep_promises(const ldr_specimen *specimen, int tp, const char
     return LDR_OK;
 }
 
-ldr_status ldr_check_shapes(ldr_specimen *specimen, ldr_error *error) {
+ldr_status ldr_check_shapes(ldr_example *example, ldr_error *error) {
     json_t *config = NULL;
     ldr_status status =
-        ldr_hf_config(&specimen->schema, LDR_F32, specimen->schema.tied, &config, error);
+        ldr_hf_config(&example->schema, LDR_F32, example->schema.tied, &config, error);
     json_decref(config);
     LDR_TRY(status);
-    return keep_promises(specimen, 1, "Check its rows, columns and LDR_PART_TARGET_TRANSPOSED",
+    return keep_promises(example, 1, "Check its rows, columns and LDR_PART_TARGET_TRANSPOSED",
                          error);
 }
 
 static ldr_status check_stages(const ldr_schema *schema, ldr_error *error) {
-    for (size_t i = 0; i < schema->slabs.count; i++) {
-        const ldr_slab *slab = &schema->slabs.items[i];
-        bool is_last = slab == schema->head || ldr_starts_with(slab->target, "final_norm.");
-        bool goes_last = slab->part->flags & LDR_PART_LAST_STAGE;
+    for (size_t i = 0; i < schema->weights.count; i++) {
+        const ldr_weight *weight = &schema->weights.items[i];
+        bool is_last = weight == schema->head || ldr_starts_with(weight->target, "final_norm.");
+        bool goes_last = weight->part->flags & LDR_PART_LAST_STAGE;
         if (is_last && !goes_last)
-            return ldr_fail(error, LDR_ERROR_MODEL, "%s needs LDR_PART_LAST_STAGE", slab->target);
-        if (slab == schema->embedding && goes_last)
+            return ldr_fail(error, LDR_ERROR_MODEL, "%s needs LDR_PART_LAST_STAGE", weight->target);
+        if (weight == schema->embedding && goes_last)
             return ldr_fail(error, LDR_ERROR_MODEL, "embedding must not have LDR_PART_LAST_STAGE");
     }
     return LDR_OK;
 }
 
-ldr_status ldr_check_splits(ldr_specimen *specimen, ldr_error *error) {
-    LDR_TRY(ldr_check_split(&specimen->schema, LDR_CHECK_TP, LDR_CHECK_PP, error));
-    LDR_TRY(check_stages(&specimen->schema, error));
-    return keep_promises(specimen, LDR_CHECK_TP, "Check its split", error);
+ldr_status ldr_check_splits(ldr_example *example, ldr_error *error) {
+    LDR_TRY(ldr_check_split(&example->schema, LDR_CHECK_TP, LDR_CHECK_PP, error));
+    LDR_TRY(check_stages(&example->schema, error));
+    return keep_promises(example, LDR_CHECK_TP, "Check its split", error);
 }
 
 typedef struct ownership {
-    ldr_specimen *specimen;
+    ldr_example *example;
     bool *owned; /* one per tensor of the hf layout */
 } ownership;
 
@@ -130,9 +130,9 @@ static ldr_status visit_module(void *context, const void *row, const ldr_scope *
     if (status != LDR_OK || !present)
         return status;
     LDR_TRY(ldr_name_of(module->stored ? module->stored : module->name, scope,
-                        &owners->specimen->schema.arena, &name, error));
-    for (size_t i = 0; i < owners->specimen->hf.count; i++) {
-        const char *source = owners->specimen->hf.packs[i].name;
+                        &owners->example->schema.arena, &name, error));
+    for (size_t i = 0; i < owners->example->hf.count; i++) {
+        const char *source = owners->example->hf.packs[i].name;
         owners->owned[i] |= ldr_starts_with(source, name) && source[strlen(name)] == '.';
     }
     return LDR_OK;
@@ -149,19 +149,19 @@ static ldr_status check_alias(const ldr_variant *variant, const ldr_alias *alias
                     alias->stored, alias->source);
 }
 
-ldr_status ldr_check_modules(ldr_specimen *specimen, ldr_error *error) {
-    const ldr_variant *variant = specimen->schema.variant;
+ldr_status ldr_check_modules(ldr_example *example, ldr_error *error) {
+    const ldr_variant *variant = example->schema.variant;
     for (uint32_t i = 0; i < variant->aliases.count; i++)
         LDR_TRY(check_alias(variant, &LDR_ROWS(ldr_alias, variant->aliases)[i], error));
-    ownership owners = {specimen, LDR_NEW(&specimen->schema.arena, bool, specimen->hf.count)};
+    ownership owners = {example, LDR_NEW(&example->schema.arena, bool, example->hf.count)};
     if (!owners.owned)
         return ldr_out_of_memory(error);
-    LDR_TRY(ldr_schema_expand(&specimen->schema, variant->modules, visit_module, &owners, error));
-    for (size_t i = 0; variant->modules.count > 0 && i < specimen->hf.count; i++)
+    LDR_TRY(ldr_schema_expand(&example->schema, variant->modules, visit_module, &owners, error));
+    for (size_t i = 0; variant->modules.count > 0 && i < example->hf.count; i++)
         if (!owners.owned[i])
             return ldr_fail(error, LDR_ERROR_MODEL,
                             "%s lies in no module, so a device map would miss it. Add a row to "
                             "modules",
-                            specimen->hf.packs[i].name);
+                            example->hf.packs[i].name);
     return LDR_OK;
 }

@@ -26,9 +26,9 @@ typedef struct survey {
     ldr_writer *writer;
     bool whole_set;
     int folder;
-    ldr_names present;
+    ldr_name_list present;
     ldr_map new_names;
-    const char *companions; /* the list in the earlier export's record, or NULL */
+    const char *side_files; /* the list in the earlier export's record, or NULL */
     char *head;
 } survey;
 
@@ -52,7 +52,7 @@ static bool holds_whole_weights(const char *name) {
            fnmatch("model-" FIVE_DIGITS "-of-" FIVE_DIGITS ".safetensors", name, 0) == 0;
 }
 
-static ldr_status read_companion_list(survey *self, ldr_error *error) {
+static ldr_status read_side_file_list(survey *self, ldr_error *error) {
     for (size_t i = 0; i < self->present.count; i++) {
         const char *name = self->present.items[i];
         const char *list =
@@ -60,24 +60,24 @@ static ldr_status read_companion_list(survey *self, ldr_error *error) {
         const char *end = list ? strstr(list, "]\"") : NULL;
         if (!end)
             continue;
-        self->companions = ldr_arena_text(&self->writer->staging.arena, list, (size_t)(end - list));
-        return self->companions ? LDR_OK : ldr_out_of_memory(error);
+        self->side_files = ldr_arena_text(&self->writer->staging.arena, list, (size_t)(end - list));
+        return self->side_files ? LDR_OK : ldr_out_of_memory(error);
     }
     return LDR_OK;
 }
 
-/* The list is JSON within a JSON string, and a companion's name needs no escapes. */
-static bool is_earlier_companion(const survey *self, const char *name) {
+/* The list is JSON within a JSON string, and a side file's name needs no escapes. */
+static bool is_earlier_side_file(const survey *self, const char *name) {
     char quoted[NAME_MAX + 8];
     snprintf(quoted, sizeof quoted, "\\\"%s\\\"", name);
-    return self->companions && ldr_is_companion(name) && strstr(self->companions, quoted);
+    return self->side_files && ldr_is_side_file(name) && strstr(self->side_files, quoted);
 }
 
 /* A process that writes one rank leaves the files of the others to them: they may be writing now,
  * on other machines. If one of them never does, the set is refused for its fingerprints. */
 static bool is_stale_rank(survey *self, const char *name, int rank) {
     const ldr_export_job *job = self->writer->job;
-    int64_t ranks = (int64_t)job->manifest->tp * job->manifest->pp;
+    int64_t ranks = (int64_t)job->outputs->tp * job->outputs->pp;
     if (self->whole_set)
         return true;
     if (!job->settings->force)
@@ -100,7 +100,7 @@ static bool must_go(survey *self, const char *name) {
     if (writer->prefix)
         return false;
     return holds_whole_weights(name) || ldr_equal(name, LDR_INDEX_NAME) ||
-           is_earlier_companion(self, name) ||
+           is_earlier_side_file(self, name) ||
            (ldr_equal(name, LDR_CONFIG_NAME) && find_in_file(self, name, "\"model_type\""));
 }
 
@@ -108,7 +108,7 @@ static bool must_go(survey *self, const char *name) {
 static int removal_step(const char *name) {
     if (ldr_equal(name, LDR_CONFIG_NAME))
         return 0;
-    if (ldr_is_companion(name))
+    if (ldr_is_side_file(name))
         return 1;
     return ldr_equal(name, LDR_INDEX_NAME) || ldr_ends_with(name, ".pdparams") ? 2 : 3;
 }
@@ -131,8 +131,8 @@ static bool is_source(const ldr_writer *writer, int folder, const char *name) {
     for (size_t i = 0; i < writer->job->source_count; i++)
         if (is_same_file(&writer->job->sources[i], &status))
             return true;
-    for (size_t i = 0; i < writer->companions.count; i++)
-        if (is_same_file(&writer->companions.items[i].source->identity, &status))
+    for (size_t i = 0; i < writer->side_files.count; i++)
+        if (is_same_file(&writer->side_files.items[i].source->identity, &status))
             return true;
     return false;
 }
@@ -170,7 +170,7 @@ static ldr_status check_removable(const survey *self, const char *name, ldr_erro
     return LDR_OK;
 }
 
-static ldr_status refuse_without_force(const char *folder, const ldr_names *earlier,
+static ldr_status refuse_without_force(const char *folder, const ldr_name_list *earlier,
                                        ldr_error *error) {
     size_t shown = LDR_MIN(earlier->count, 8);
     ldr_error_set(error, LDR_ERROR_IO, "%s already exists and holds ", folder);
@@ -196,9 +196,10 @@ static ldr_status list_names(survey *self, DIR *listing, ldr_error *error) {
     return errno == 0 ? LDR_OK : ldr_write_failure(staging->folder, error);
 }
 
-static ldr_status select_earlier(survey *self, DIR *listing, ldr_names *earlier, ldr_error *error) {
+static ldr_status select_earlier(survey *self, DIR *listing, ldr_name_list *earlier,
+                                 ldr_error *error) {
     LDR_TRY(list_names(self, listing, error));
-    LDR_TRY(read_companion_list(self, error));
+    LDR_TRY(read_side_file_list(self, error));
     for (size_t i = 0; i < self->present.count; i++) {
         const char *name = self->present.items[i];
         bool goes = must_go(self, name);
@@ -215,13 +216,13 @@ static ldr_status select_earlier(survey *self, DIR *listing, ldr_names *earlier,
     return LDR_OK;
 }
 
-ldr_status ldr_find_earlier(ldr_writer *writer, ldr_reach reach, ldr_names *earlier,
+ldr_status ldr_find_earlier(ldr_writer *writer, ldr_reach reach, ldr_name_list *earlier,
                             ldr_error *error) {
     DIR *listing = opendir(writer->staging.folder);
     if (!listing)
         return errno == ENOENT ? LDR_OK : ldr_write_failure(writer->staging.folder, error);
     survey self = {.writer = writer,
-                   .whole_set = reach == LDR_EVERY_RANK || writer->job->manifest->rank < 0,
+                   .whole_set = reach == LDR_EVERY_RANK || writer->job->outputs->rank < 0,
                    .folder = dirfd(listing),
                    .head = malloc(HEAD_BYTES + 1)};
     ldr_status status =

@@ -11,20 +11,20 @@ static bool is_written(const ldr_writer *writer, const ldr_output *output) {
 }
 
 static ldr_status group_by_rank(ldr_writer *writer, ldr_error *error) {
-    const ldr_manifest *manifest = writer->job->manifest;
-    writer->slots = LDR_NEW(&writer->staging.arena, ldr_slot, manifest->count + 1);
+    const ldr_outputs *outputs = writer->job->outputs;
+    writer->slots = LDR_NEW(&writer->staging.arena, ldr_file_entry, outputs->count + 1);
     if (!writer->slots)
         return ldr_out_of_memory(error);
-    bool single = manifest->rank >= 0;
+    bool single = outputs->rank >= 0;
     size_t next = 0;
-    for (int i = 0; i < (single ? 1 : manifest->tp * manifest->pp); i++) {
+    for (int i = 0; i < (single ? 1 : outputs->tp * outputs->pp); i++) {
         ldr_group group = {.slots = writer->slots + writer->slot_count,
-                           .rank = single ? manifest->rank : i};
-        for (; next < manifest->count && (single || manifest->outputs[next].rank == i); next++) {
-            const ldr_output *output = &manifest->outputs[next];
+                           .rank = single ? outputs->rank : i};
+        for (; next < outputs->count && (single || outputs->items[next].rank == i); next++) {
+            const ldr_output *output = &outputs->items[next];
             if (is_written(writer, output))
                 group.slots[group.count++] =
-                    (ldr_slot){.output = output, .stored_name = output->name};
+                    (ldr_file_entry){.output = output, .stored_name = output->name};
         }
         writer->slot_count += group.count;
         if (!LDR_PUSH(&writer->groups, group))
@@ -34,7 +34,7 @@ static ldr_status group_by_rank(ldr_writer *writer, ldr_error *error) {
 }
 
 static ldr_status check_folder(ldr_writer *writer, ldr_error *error) {
-    ldr_names earlier = {0};
+    ldr_name_list earlier = {0};
     ldr_status status = ldr_find_earlier(writer, LDR_OWN_RANKS, &earlier, error);
     free(earlier.items);
     return status;
@@ -78,9 +78,9 @@ ldr_status ldr_export_write(const ldr_export_job *job, json_t **written, ldr_err
     if (status == LDR_OK)
         *written = json_incref(paths);
     json_decref(paths);
-    json_decref(writer.companion_names);
-    ldr_files_close(&writer.companion_sources);
-    free(writer.companions.items);
+    json_decref(writer.side_file_names);
+    ldr_files_close(&writer.side_file_sources);
+    free(writer.side_files.items);
     free(writer.groups.items);
     ldr_staging_close(&writer.staging);
     return status;

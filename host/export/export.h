@@ -1,4 +1,4 @@
-/* Writes what a manifest describes, in bounded bands. */
+/* Writes what outputs hold, in bounded bands. */
 #ifndef LDR_EXPORT_EXPORT_H
 #define LDR_EXPORT_EXPORT_H
 
@@ -26,11 +26,11 @@ typedef struct ldr_fingerprint {
 
 /* Equal for every rank of one export, on any machine. `adapter` may be NULL. */
 ldr_status ldr_fingerprint_of(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter,
-                              const ldr_manifest *manifest, const ldr_settings *settings,
+                              const ldr_outputs *outputs, const ldr_settings *settings,
                               ldr_fingerprint *fingerprint, ldr_error *error);
 
 typedef struct ldr_export_job {
-    const ldr_manifest *manifest;
+    const ldr_outputs *outputs;
     const ldr_settings *settings; /* format, force, max_shard_size and dp */
     const char *out;
     ldr_fingerprint fingerprint;

@@ -85,17 +85,17 @@ static ldr_status add_checkpoint(XXH3_state_t *hash, const ldr_checkpoint *check
 }
 
 ldr_status ldr_fingerprint_of(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter,
-                              const ldr_manifest *manifest, const ldr_settings *settings,
+                              const ldr_outputs *outputs, const ldr_settings *settings,
                               ldr_fingerprint *fingerprint, ldr_error *error) {
     XXH3_state_t *hash = XXH3_createState();
     if (!hash)
         return ldr_out_of_memory(error);
     XXH3_128bits_reset(hash);
-    add_text(hash, ldr_layout_name(manifest->layout));
-    add_text(hash, manifest->plugin);
+    add_text(hash, ldr_layout_name(outputs->layout));
+    add_text(hash, outputs->plugin);
     add_text(hash, ldr_dtype_of(settings->dtype)->name);
-    add_number(hash, (uint64_t)manifest->tp);
-    add_number(hash, (uint64_t)manifest->pp);
+    add_number(hash, (uint64_t)outputs->tp);
+    add_number(hash, (uint64_t)outputs->pp);
     ldr_status status = add_checkpoint(hash, checkpoint, error);
     if (status == LDR_OK && adapter)
         status = add_checkpoint(hash, &adapter->checkpoint, error);

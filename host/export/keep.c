@@ -29,7 +29,7 @@ static ldr_status holds_an_export(ldr_writer *writer, const char *folder, bool *
 /* Leaves out what cannot be linked: a folder, a file that another rank has just removed, or all of
  * them on a file system without links. */
 static ldr_status link_set(ldr_writer *writer, int folder, const char *copy, ldr_error *error) {
-    ldr_names names = {0};
+    ldr_name_list names = {0};
     int target = mkdir(copy, 0777) == 0 ? ldr_folder_open(copy) : -1;
     ldr_status status = target >= 0 ? ldr_find_earlier(writer, LDR_EVERY_RANK, &names, error)
                                     : ldr_write_failure(writer->staging.folder, error);

@@ -14,7 +14,7 @@
 typedef struct publisher {
     ldr_writer *writer;
     int folder, new_folder, old_folder;
-    ldr_names earlier;
+    ldr_name_list earlier;
     size_t retired, placed; /* how far it has come, for undoing */
     bool pending, earlier_pending;
 } publisher;
@@ -105,7 +105,7 @@ static ldr_status publish(publisher *self, ldr_error *error) {
     const ldr_staging *staging = &self->writer->staging;
     /* The folder may have changed while the files were written. */
     LDR_TRY(ldr_find_earlier(self->writer, LDR_OWN_RANKS, &self->earlier, error));
-    bool whole_set = self->writer->job->manifest->rank < 0;
+    bool whole_set = self->writer->job->outputs->rank < 0;
     bool replaces_others = false;
     for (size_t i = 0; i < self->earlier.count; i++)
         replaces_others |= !ldr_equal(self->earlier.items[i], staging->files.items[0].name);

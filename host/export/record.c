@@ -50,19 +50,19 @@ static bool put_tensors(json_t *record, const ldr_group *group) {
 }
 
 json_t *ldr_group_record(const ldr_writer *writer, const ldr_group *group) {
-    const ldr_manifest *manifest = writer->job->manifest;
+    const ldr_outputs *outputs = writer->job->outputs;
     json_t *record = json_object();
     /* transformers refuses a safetensors file with metadata that lacks "format". */
     if ((writer->prefix || put(record, "format", json_string("pt"))) &&
         put_number(record, LDR_KEY_VERSION, LDR_EXPORT_VERSION) &&
         put(record, LDR_KEY_FINGERPRINT, json_string(writer->job->fingerprint.text)) &&
-        put(record, LDR_KEY_LAYOUT, json_string(ldr_layout_name(manifest->layout))) &&
-        put_number(record, LDR_KEY_TP, manifest->tp) &&
-        put_number(record, LDR_KEY_PP, manifest->pp) && put_position(record, group) &&
-        (!manifest->plugin || put(record, LDR_KEY_PLUGIN, json_string(manifest->plugin))) &&
-        put_json(record, LDR_KEY_CONFIG, manifest->config) &&
-        put_json(record, LDR_KEY_PROBES, manifest->probes) &&
-        put_json(record, LDR_KEY_FILES, writer->companion_names) && put_tensors(record, group))
+        put(record, LDR_KEY_LAYOUT, json_string(ldr_layout_name(outputs->layout))) &&
+        put_number(record, LDR_KEY_TP, outputs->tp) &&
+        put_number(record, LDR_KEY_PP, outputs->pp) && put_position(record, group) &&
+        (!outputs->plugin || put(record, LDR_KEY_PLUGIN, json_string(outputs->plugin))) &&
+        put_json(record, LDR_KEY_CONFIG, outputs->config) &&
+        put_json(record, LDR_KEY_PROBES, outputs->probes) &&
+        put_json(record, LDR_KEY_FILES, writer->side_file_names) && put_tensors(record, group))
         return record;
     json_decref(record);
     return NULL;

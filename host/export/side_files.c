@@ -25,7 +25,7 @@ static bool matches_any(const char *name, const char *const *patterns, size_t co
     return false;
 }
 
-bool ldr_is_companion(const char *name) {
+bool ldr_is_side_file(const char *name) {
     for (const char *next = name; *next; next++)
         if (strchr("/\\\"", *next) || *next < ' ' || !isascii(*next))
             return false;
@@ -34,7 +34,7 @@ bool ldr_is_companion(const char *name) {
 }
 
 static int is_copied(const struct dirent *entry) {
-    return ldr_is_companion(entry->d_name) && !ldr_equal(entry->d_name, LDR_CONFIG_NAME);
+    return ldr_is_side_file(entry->d_name) && !ldr_equal(entry->d_name, LDR_CONFIG_NAME);
 }
 
 static int compare_entries(const struct dirent **left, const struct dirent **right) {
@@ -42,7 +42,7 @@ static int compare_entries(const struct dirent **left, const struct dirent **rig
 }
 
 static ldr_status declare(ldr_writer *writer, const char *name, uint64_t size, ldr_error *error) {
-    if (json_array_append_new(writer->companion_names, json_string(name)) != 0)
+    if (json_array_append_new(writer->side_file_names, json_string(name)) != 0)
         return ldr_out_of_memory(error);
     return ldr_staging_add(&writer->staging, ldr_arena_string(&writer->staging.arena, name), size,
                            error);
@@ -57,8 +57,8 @@ static ldr_status add_copy(ldr_writer *writer, const char *name, ldr_error *erro
     if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
         return LDR_OK;
     ldr_source *source = NULL;
-    LDR_TRY(ldr_files_open(&writer->companion_sources, path, &source, error));
-    if (!LDR_PUSH(&writer->companions, (ldr_companion){source, writer->staging.files.count}))
+    LDR_TRY(ldr_files_open(&writer->side_file_sources, path, &source, error));
+    if (!LDR_PUSH(&writer->side_files, (ldr_side_file){source, writer->staging.files.count}))
         return ldr_out_of_memory(error);
     return declare(writer, name, source->size, error);
 }
@@ -66,7 +66,7 @@ static ldr_status add_copy(ldr_writer *writer, const char *name, ldr_error *erro
 /* A model's code imports its neighbours, so all of it goes along; other scripts alone do not. */
 static ldr_status add_copies(ldr_writer *writer, struct dirent **entries, int count,
                              ldr_error *error) {
-    bool has_code = json_object_get(writer->job->manifest->config, "auto_map") != NULL;
+    bool has_code = json_object_get(writer->job->outputs->config, "auto_map") != NULL;
     for (int i = 0; i < count; i++)
         has_code |= matches_any(entries[i]->d_name, code_patterns, LDR_COUNT(code_patterns));
     for (int i = 0; i < count; i++)
@@ -75,8 +75,8 @@ static ldr_status add_copies(ldr_writer *writer, struct dirent **entries, int co
     return LDR_OK;
 }
 
-ldr_status ldr_companions_lay_out(ldr_writer *writer, ldr_error *error) {
-    writer->companion_names = json_array();
+ldr_status ldr_side_files_lay_out(ldr_writer *writer, ldr_error *error) {
+    writer->side_file_names = json_array();
     const char *folder = writer->job->source_folder;
     struct dirent **entries = NULL;
     int count = folder ? scandir(folder, &entries, is_copied, compare_entries) : 0;
@@ -92,20 +92,20 @@ ldr_status ldr_companions_lay_out(ldr_writer *writer, ldr_error *error) {
     return status == LDR_OK ? declare(writer, LDR_CONFIG_NAME, 0, error) : status;
 }
 
-static ldr_status copy(ldr_writer *writer, const ldr_companion *companion, ldr_error *error) {
+static ldr_status copy(ldr_writer *writer, const ldr_side_file *side_file, ldr_error *error) {
     char bytes[32 * LDR_KIB];
-    for (uint64_t offset = 0; offset < companion->source->size; offset += sizeof bytes) {
-        size_t size = LDR_MIN(sizeof bytes, companion->source->size - offset);
-        LDR_TRY(ldr_source_read(companion->source, offset, bytes, size, error));
-        LDR_TRY(ldr_staging_write(&writer->staging, companion->file, offset, bytes, size, error));
+    for (uint64_t offset = 0; offset < side_file->source->size; offset += sizeof bytes) {
+        size_t size = LDR_MIN(sizeof bytes, side_file->source->size - offset);
+        LDR_TRY(ldr_source_read(side_file->source, offset, bytes, size, error));
+        LDR_TRY(ldr_staging_write(&writer->staging, side_file->file, offset, bytes, size, error));
     }
     return LDR_OK;
 }
 
-ldr_status ldr_companions_finish(ldr_writer *writer, ldr_error *error) {
-    for (size_t i = 0; i < writer->companions.count; i++)
-        LDR_TRY(copy(writer, &writer->companions.items[i], error));
+ldr_status ldr_side_files_finish(ldr_writer *writer, ldr_error *error) {
+    for (size_t i = 0; i < writer->side_files.count; i++)
+        LDR_TRY(copy(writer, &writer->side_files.items[i], error));
     /* config.json is the last of these files, which come before the weights. */
     return ldr_write_json_file(writer, writer->groups.items[0].file - 1,
-                               json_incref(writer->job->manifest->config), error);
+                               json_incref(writer->job->outputs->config), error);
 }

@@ -15,10 +15,11 @@ typedef struct stream {
     uint64_t used;
     size_t count;
     ldr_band bands[MAX_BANDS];
-    ldr_slot *slots[MAX_BANDS];
+    ldr_file_entry *slots[MAX_BANDS];
 } stream;
 
-static ldr_status write_band(stream *self, const ldr_band *band, ldr_slot *slot, ldr_error *error) {
+static ldr_status write_band(stream *self, const ldr_band *band, ldr_file_entry *slot,
+                             ldr_error *error) {
     const ldr_writer *writer = self->writer;
     if (band->offset == 0)
         XXH3_64bits_reset(self->hash);
@@ -49,9 +50,9 @@ static uint64_t largest_band(const ldr_output *output) {
 }
 
 /* A tensor is cut only if it exceeds the buffer: each band of a transposed one rereads its rows. */
-static ldr_status add_slot(stream *self, ldr_slot *slot, ldr_error *error) {
+static ldr_status add_slot(stream *self, ldr_file_entry *slot, ldr_error *error) {
     const ldr_output *output = slot->output;
-    size_t position = (size_t)(output - self->writer->job->manifest->outputs);
+    size_t position = (size_t)(output - self->writer->job->outputs->items);
     slot->checksum = XXH3_64bits(NULL, 0);
     for (uint64_t offset = 0; offset < output->bytes;) {
         uint64_t bytes = LDR_MIN(output->bytes - offset, largest_band(output));
@@ -86,7 +87,7 @@ static ldr_status add_all(stream *self, ldr_error *error) {
             progress->total += writer->slots[i].output->bytes;
     }
     LDR_TRY(ldr_progress_add(progress, 0, error));
-    size_t count = writer->groups.count, tp = (size_t)writer->job->manifest->tp;
+    size_t count = writer->groups.count, tp = (size_t)writer->job->outputs->tp;
     for (size_t first = 0; first < count; first += tp)
         LDR_TRY(add_stage(self, writer->groups.items + first, LDR_MIN(tp, count - first), error));
     return flush(self, error);

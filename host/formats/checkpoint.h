@@ -45,7 +45,7 @@ typedef struct ldr_export_header {
     ldr_layout layout; /* UNSET if the checkpoint is no export of ours */
     int tp, pp;
     const char *plugin; /* NULL for raw */
-    json_t *probes;     /* see ldr_manifest; owned; may be NULL */
+    json_t *probes;     /* see ldr_outputs; owned; may be NULL */
     /* The tensors of ranks that repeat another, which only a verification reads. */
     const ldr_stored *replicas;
     size_t replica_count;

@@ -33,8 +33,8 @@ typedef struct batch {
 } batch;
 
 typedef struct stream {
-    ldr_pipeline *pipeline;
-    ldr_outputs *outputs;
+    ldr_pipeline_state *state;
+    ldr_run_targets *written_to;
     ldr_progress *progress;
     LDR_LIST(planned_source) sources; /* in the schedule's order */
     uint64_t bytes;                   /* about how many there are to read */
@@ -44,7 +44,7 @@ typedef struct stream {
     ldr_schedule schedule;
     size_t source_at;
     uint64_t scheduled_bytes;
-    size_t free_slots[LDR_MAX_READERS + LDR_SPARE_SLOTS], taken, returned; /* a queue */
+    size_t free_slots[LDR_MAX_THREADS + LDR_SPARE_SLOTS], taken, returned; /* a queue */
     ldr_profile profile;                                                   /* summed over threads */
     size_t threads;
     ldr_status status;
@@ -76,16 +76,16 @@ static bool plan_sources(stream *run) {
         if (!LDR_PUSH(&run->sources, planned))
             return false;
         run->bytes += bytes;
-        if (planned.cold || run->pipeline->options.io == LDR_IO_DIRECT)
+        if (planned.cold || run->state->options.io == LDR_IO_DIRECT)
             atomic_store(&run->deep, true);
     }
     return true;
 }
 
 static uint64_t window(stream *run) {
-    if (run->pipeline->options.chunk_bytes)
-        return run->pipeline->options.chunk_bytes;
-    bool large = atomic_load(&run->deep) || run->outputs->uploader;
+    if (run->state->options.chunk_bytes)
+        return run->state->options.chunk_bytes;
+    bool large = atomic_load(&run->deep) || run->written_to->uploader;
     return large ? run->schedule.capacity : LDR_MIN(CACHED_WINDOW, run->schedule.capacity);
 }
 
@@ -95,14 +95,14 @@ static uint64_t next_window(stream *run) {
     if (usual != CACHED_WINDOW || schedule->first == schedule->count)
         return usual;
     const ldr_transfer *leading = &schedule->transfers[schedule->first];
-    uint64_t in_place = ldr_in_place_window(run->outputs, leading);
+    uint64_t in_place = ldr_in_place_window(run->written_to, leading);
     uint64_t wanted = in_place ? in_place : usual, rest = ldr_source_span(&leading->copy);
     /* A chunk that ends with its tensor lets a batch end there. */
     return rest >= CACHED_WINDOW / 16 ? LDR_MIN(wanted, rest) : wanted;
 }
 
 static bool reads_directly(stream *run, const ldr_chunk *chunk) {
-    ldr_io_mode io = run->pipeline->options.io;
+    ldr_io_mode io = run->state->options.io;
     while (run->sources.items[run->source_at].source != chunk->source)
         run->source_at++;
     if (io != LDR_IO_AUTO)
@@ -118,29 +118,29 @@ static void stop(stream *run, ldr_status status, const ldr_error *error) {
         *run->error = *error;
     if (run->status == LDR_OK)
         run->status = status;
-    atomic_store(&run->outputs->stopped, true);
+    atomic_store(&run->written_to->stopped, true);
     uv_mutex_unlock(&run->lock);
 }
 
 /* On the host a thread keeps its slot, which stays in its cache. With uploads it takes the slot
  * that has been out of use longest. */
 static void change_slot(stream *run, ldr_worker *worker) {
-    const ldr_pipeline *pipeline = run->pipeline;
-    if (worker->buffer && !run->outputs->uploader)
+    const ldr_pipeline_state *state = run->state;
+    if (worker->buffer && !run->written_to->uploader)
         return;
     if (worker->buffer)
-        run->free_slots[run->returned++ % pipeline->slot_count] = worker->slot;
-    worker->slot = run->free_slots[run->taken++ % pipeline->slot_count];
-    worker->buffer = pipeline->ring + worker->slot * pipeline->slot_bytes;
+        run->free_slots[run->returned++ % state->slot_count] = worker->slot;
+    worker->slot = run->free_slots[run->taken++ % state->slot_count];
+    worker->buffer = state->ring + worker->slot * state->slot_bytes;
 }
 
 /* Threads that fill the same pages wait for each other's page faults. So from the page cache, a
  * thread takes the rest of a tensor, as long as the others have enough left. */
 static bool takes_more(stream *run, const batch *taken) {
     uint64_t left = run->bytes - LDR_MIN(run->scheduled_bytes, run->bytes);
-    return !atomic_load(&run->deep) && !run->outputs->uploader && taken->count < MAX_BATCH &&
+    return !atomic_load(&run->deep) && !run->written_to->uploader && taken->count < MAX_BATCH &&
            run->schedule.first < run->schedule.admitted &&
-           taken->count * window(run) * run->pipeline->cores < left;
+           taken->count * window(run) * run->state->cores < left;
 }
 
 static bool take_batch(stream *run, batch *taken) {
@@ -181,7 +181,7 @@ typedef struct stall_count {
 
 /* A network or FUSE mount may be slow although the probe found nothing cold. */
 static bool keeps_stalling(stall_count *stalls, const ldr_worker *worker) {
-    double read_seconds = worker->profile.seconds[LDR_STAGE_READ];
+    double read_seconds = worker->profile.seconds[LDR_PHASE_READ];
     struct rusage usage;
     bool stalled = read_seconds - stalls->read_seconds > STALL_SECONDS &&
                    getrusage(RUSAGE_THREAD, &usage) == 0 && usage.ru_nvcsw > stalls->sleeps;
@@ -195,7 +195,7 @@ static void retire(stream *run, ldr_worker *worker) {
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
     worker->profile.processor_time = (double)used.tv_sec + (double)used.tv_nsec / 1e9;
     if (atomic_load(&run->deep))
-        worker->profile.storage_seconds = worker->profile.seconds[LDR_STAGE_READ];
+        worker->profile.storage_seconds = worker->profile.seconds[LDR_PHASE_READ];
     uv_mutex_lock(&run->lock);
     ldr_profile_add(&run->profile, &worker->profile, 1);
     run->threads++;
@@ -203,9 +203,9 @@ static void retire(stream *run, ldr_worker *worker) {
     ldr_worker_release(worker);
 }
 
-static void work(void *context, ldr_readers *readers) {
+static void work(void *context, ldr_threads *readers) {
     stream *run = context;
-    ldr_worker worker = {.outputs = run->outputs};
+    ldr_worker worker = {.run = run->written_to};
     batch taken = {0};
     stall_count stalls = {0};
     ldr_error error;
@@ -215,30 +215,30 @@ static void work(void *context, ldr_readers *readers) {
             stop(run, status, &error);
         if (!atomic_load(&run->deep) && keeps_stalling(&stalls, &worker)) {
             atomic_store(&run->deep, true);
-            ldr_readers_wake(readers);
+            ldr_threads_wake(readers);
         }
-    } while (taken.count && !atomic_load(&run->outputs->stopped));
+    } while (taken.count && !atomic_load(&run->written_to->stopped));
     for (size_t i = 0; i < MAX_BATCH; i++)
         free(taken.chunks[i].pieces.items);
     retire(run, &worker);
 }
 
 static size_t threads_wanted(stream *run) {
-    const ldr_pipeline *pipeline = run->pipeline;
-    size_t most = pipeline->slot_count - (run->outputs->uploader ? LDR_SPARE_SLOTS : 0);
-    if (pipeline->options.threads)
-        most = LDR_MIN(most, (size_t)pipeline->options.threads);
+    const ldr_pipeline_state *state = run->state;
+    size_t most = state->slot_count - (run->written_to->uploader ? LDR_SPARE_SLOTS : 0);
+    if (state->options.threads)
+        most = LDR_MIN(most, (size_t)state->options.threads);
     else if (!atomic_load(&run->deep))
-        most = LDR_MIN(most, pipeline->cores);
+        most = LDR_MIN(most, state->cores);
     return LDR_MIN(most, run->sources.count + run->bytes / window(run));
 }
 
 static size_t watch(void *context) {
     stream *run = context;
     ldr_error error;
-    if (atomic_load(&run->outputs->stopped))
+    if (atomic_load(&run->written_to->stopped))
         return 0;
-    uint64_t written = atomic_exchange(&run->outputs->written, 0);
+    uint64_t written = atomic_exchange(&run->written_to->written, 0);
     ldr_status status = ldr_progress_add(run->progress, written, &error);
     if (status == LDR_OK)
         return threads_wanted(run);
@@ -247,27 +247,26 @@ static size_t watch(void *context) {
 }
 
 static ldr_status run_threads(stream *run, ldr_error *error) {
-    ldr_pipeline *pipeline = run->pipeline;
-    for (size_t slot = 0; slot < pipeline->slot_count; slot++)
+    ldr_pipeline_state *state = run->state;
+    for (size_t slot = 0; slot < state->slot_count; slot++)
         run->free_slots[slot] = slot;
     if (uv_mutex_init(&run->lock) != 0)
         return ldr_out_of_memory(error);
     uint64_t start = uv_hrtime();
-    ldr_status status = ldr_readers_run(&(ldr_readers_job){work, watch, run}, error);
+    ldr_status status = ldr_threads_run(&(ldr_threads_job){work, watch, run}, error);
     uv_mutex_destroy(&run->lock);
     if (run->threads)
-        ldr_profile_add(&pipeline->profile, &run->profile, run->threads);
-    pipeline->profile.processor_limit +=
-        (double)(uv_hrtime() - start) / 1e9 * (double)pipeline->cores;
+        ldr_profile_add(&state->profile, &run->profile, run->threads);
+    state->profile.processor_limit += (double)(uv_hrtime() - start) / 1e9 * (double)state->cores;
     return status != LDR_OK ? status : run->status;
 }
 
-ldr_status ldr_stream(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr_outputs *outputs,
-                      ldr_progress *progress, ldr_error *error) {
-    stream run = {.pipeline = pipeline, .outputs = outputs, .progress = progress, .error = error};
-    uint64_t capacity = pipeline->slot_bytes - 2 * (size_t)LDR_DIRECT_ALIGNMENT;
-    if (pipeline->options.chunk_bytes)
-        capacity = LDR_MIN(capacity, 2 * pipeline->options.chunk_bytes + LDR_MIN_CHUNK_CAPACITY);
+ldr_status ldr_dispatch(ldr_pipeline_state *state, ldr_transfers *transfers,
+                        ldr_run_targets *written_to, ldr_progress *progress, ldr_error *error) {
+    stream run = {.state = state, .written_to = written_to, .progress = progress, .error = error};
+    uint64_t capacity = state->slot_bytes - 2 * (size_t)LDR_DIRECT_ALIGNMENT;
+    if (state->options.chunk_bytes)
+        capacity = LDR_MIN(capacity, 2 * state->options.chunk_bytes + LDR_MIN_CHUNK_CAPACITY);
     ldr_status status = LDR_OK;
     if (!ldr_schedule_start(&run.schedule, transfers, capacity) || !plan_sources(&run))
         status = ldr_out_of_memory(error);

@@ -10,7 +10,7 @@ enum { BAND_ELEMENTS = 4 << 20 };
 
 /* One run of the pipeline into host memory. */
 typedef struct pass {
-    ldr_runner *runner;
+    ldr_pipeline *pipeline;
     ldr_progress progress;
     ldr_transfers transfers;
     LDR_LIST(ldr_target) targets;
@@ -21,10 +21,11 @@ static size_t elements_of(const ldr_stored *stored) {
     return (size_t)(extent.rows * extent.columns);
 }
 
-ldr_status ldr_factors_want(ldr_factor_store *store, const ldr_pack *pack, ldr_error *error) {
+ldr_status ldr_factors_want(ldr_factor_store *store, const ldr_layout_tensor *pack,
+                            ldr_error *error) {
     const ldr_binding *binding = store->binding;
     for (size_t i = 0; pack && i < pack->count; i++) {
-        const ldr_edit *edit = ldr_origin_of(binding, pack->members[i])->edit;
+        const ldr_bound_delta *edit = ldr_origin_of(binding, pack->members[i])->edit;
         if (!edit || !edit->change->a)
             continue;
         if (!store->factors)
@@ -56,8 +57,8 @@ static ldr_status add_read(pass *run, const ldr_stored *stored, bool transposed,
 }
 
 static ldr_status finish_pass(pass *run, ldr_error *error) {
-    ldr_status status = ldr_runner_run(run->runner, &run->transfers, run->targets.items,
-                                       run->targets.count, &run->progress, error);
+    ldr_status status = ldr_pipeline_run(run->pipeline, &run->transfers, run->targets.items,
+                                         run->targets.count, &run->progress, error);
     run->transfers.count = run->targets.count = 0;
     return status;
 }
@@ -87,9 +88,9 @@ static ldr_status sum_squares(const ldr_transfers *weight, ldr_extent extent, fl
 
 static ldr_status measure_gains(ldr_factor_store *store, size_t index, pass *run,
                                 ldr_arena *scratch, ldr_transfers *weight, ldr_error *error) {
-    const ldr_edit *edit = &store->binding->edits[index];
+    const ldr_bound_delta *edit = &store->binding->edits[index];
     ldr_extent extent = {edit->change->b->shape[0], edit->change->a->shape[1]};
-    ldr_pack by_output = *edit->pack;
+    ldr_layout_tensor by_output = *edit->pack;
     by_output.transposed = edit->outputs_are_columns;
     float *gains = LDR_NEW(&store->arena, float, (size_t)extent.rows);
     double *sums = LDR_NEW(scratch, double, (size_t)extent.rows);
@@ -115,7 +116,7 @@ static ldr_status measure_gains(ldr_factor_store *store, size_t index, pass *run
 
 static ldr_status load_wanted(ldr_factor_store *store, pass *run, ldr_error *error) {
     for (size_t i = 0; i < store->wanted.count; i++) {
-        const ldr_change *change = store->binding->edits[store->wanted.items[i]].change;
+        const ldr_lora_delta *change = store->binding->edits[store->wanted.items[i]].change;
         const ldr_factors *factors = &store->factors[store->wanted.items[i]];
         LDR_TRY(add_read(run, change->a, false, factors->inputs, error));
         LDR_TRY(add_read(run, change->b, true, factors->outputs, error));
@@ -138,11 +139,11 @@ static bool stand_still(void *outer, uint64_t done, uint64_t total) {
     return ldr_progress_add(outer, 0, NULL) == LDR_OK;
 }
 
-ldr_status ldr_factors_load(ldr_factor_store *store, ldr_runner *runner, ldr_progress *progress,
+ldr_status ldr_factors_load(ldr_factor_store *store, ldr_pipeline *pipeline, ldr_progress *progress,
                             ldr_error *error) {
     if (store->wanted.count == 0)
         return LDR_OK;
-    pass run = {.runner = runner, .progress = {.report = stand_still, .context = progress}};
+    pass run = {.pipeline = pipeline, .progress = {.report = stand_still, .context = progress}};
     ldr_status status = load_wanted(store, &run, error);
     store->wanted.count = 0;
     free(run.transfers.items);

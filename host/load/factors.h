@@ -14,10 +14,11 @@ typedef struct ldr_factor_store {
 } ldr_factor_store;
 
 /* Notes the updates of a pack, which may be NULL. */
-ldr_status ldr_factors_want(ldr_factor_store *store, const ldr_pack *pack, ldr_error *error);
+ldr_status ldr_factors_want(ldr_factor_store *store, const ldr_layout_tensor *pack,
+                            ldr_error *error);
 /* Reads what was noted. For DoRA that takes a pass over the weight, to measure its rows. The
  * progress stands still meanwhile, but can cancel. */
-ldr_status ldr_factors_load(ldr_factor_store *store, ldr_runner *runner, ldr_progress *progress,
+ldr_status ldr_factors_load(ldr_factor_store *store, ldr_pipeline *pipeline, ldr_progress *progress,
                             ldr_error *error);
 void ldr_factor_store_free(ldr_factor_store *store);
 

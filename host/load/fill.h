@@ -1,5 +1,5 @@
-/* Fills memory with outputs of a blueprint: compiles them, runs the pipeline, and answers for
- * overflows. One filler serves one public call, over any number of runs. */
+/* Fills memory with outputs of a model: compiles them, runs the pipeline, and answers for
+ * overflows. One fill serves one public call, over any number of runs. */
 #ifndef LDR_LOAD_FILL_H
 #define LDR_LOAD_FILL_H
 
@@ -12,22 +12,22 @@ typedef struct ldr_request {
     ldr_target target;
 } ldr_request;
 
-typedef struct ldr_filler {
-    const ldr_blueprint *blueprint;
+typedef struct ldr_fill {
+    const ldr_bound_outputs *bound;
     const ldr_settings *settings;
     const ldr_warnings *warnings;
-    ldr_runner *runner;
+    ldr_pipeline *pipeline;
     ldr_factor_store factors;
     bool *overflowed; /* one per output */
     size_t overflow_count;
-} ldr_filler;
+} ldr_fill;
 
-/* Free it after a failure too. `ring_bytes` is as in ldr_runner_options. */
-ldr_status ldr_filler_init(ldr_filler *filler, const ldr_blueprint *blueprint,
-                           const ldr_settings *settings, const ldr_warnings *warnings,
-                           uint64_t ring_bytes, ldr_error *error);
-ldr_status ldr_fill(ldr_filler *filler, const ldr_request *requests, size_t count,
-                    ldr_progress *progress, ldr_error *error);
-void ldr_filler_free(ldr_filler *filler);
+/* Free it after a failure too. `ring_bytes` is as in ldr_pipeline_options. */
+ldr_status ldr_fill_init(ldr_fill *fill, const ldr_bound_outputs *bound,
+                         const ldr_settings *settings, const ldr_warnings *warnings,
+                         uint64_t ring_bytes, ldr_error *error);
+ldr_status ldr_fill_run(ldr_fill *fill, const ldr_request *requests, size_t count,
+                        ldr_progress *progress, ldr_error *error);
+void ldr_fill_free(ldr_fill *fill);
 
 #endif

@@ -9,54 +9,54 @@
 
 enum { DEFAULT_READERS = 24, SLOT_BYTES = 4 << 20, MIN_SLOT_BYTES = 64 << 10 };
 
-struct ldr_runner {
-    ldr_pipeline pipeline;
+struct ldr_pipeline {
+    ldr_pipeline_state state;
     void *mapping; /* holds the ring */
     size_t mapping_bytes;
     ldr_uploader *uploader; /* made by the first run that has a GPU target */
 };
 
-static void size_ring(ldr_pipeline *pipeline) {
-    const ldr_runner_options *options = &pipeline->options;
+static void size_ring(ldr_pipeline_state *state) {
+    const ldr_pipeline_options *options = &state->options;
     size_t ring_bytes = LDR_MAX_RING_BYTES;
     if (options->ring_bytes)
         ring_bytes = LDR_MIN(ring_bytes, options->ring_bytes);
     size_t readers = options->threads ? (size_t)options->threads : DEFAULT_READERS;
-    size_t slots = LDR_MIN(readers, LDR_MAX_READERS) + LDR_SPARE_SLOTS;
+    size_t slots = LDR_MIN(readers, LDR_MAX_THREADS) + LDR_SPARE_SLOTS;
     slots = LDR_MAX(LDR_MIN(slots, ring_bytes / MIN_SLOT_BYTES), 1 + LDR_SPARE_SLOTS);
     size_t share = ring_bytes / slots / MIN_SLOT_BYTES * MIN_SLOT_BYTES;
-    pipeline->slot_bytes = LDR_MAX(LDR_MIN(share, SLOT_BYTES), MIN_SLOT_BYTES);
-    pipeline->slot_count = slots;
+    state->slot_bytes = LDR_MAX(LDR_MIN(share, SLOT_BYTES), MIN_SLOT_BYTES);
+    state->slot_count = slots;
 }
 
-static bool map_ring(ldr_runner *runner) {
-    ldr_pipeline *pipeline = &runner->pipeline;
-    size_t ring_bytes = pipeline->slot_bytes * pipeline->slot_count;
-    runner->mapping_bytes = ring_bytes + LDR_HUGE_PAGE;
-    char *mapping = mmap(NULL, runner->mapping_bytes, PROT_READ | PROT_WRITE,
+static bool map_ring(ldr_pipeline *pipeline) {
+    ldr_pipeline_state *state = &pipeline->state;
+    size_t ring_bytes = state->slot_bytes * state->slot_count;
+    pipeline->mapping_bytes = ring_bytes + LDR_HUGE_PAGE;
+    char *mapping = mmap(NULL, pipeline->mapping_bytes, PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (mapping == MAP_FAILED)
         return false;
-    runner->mapping = mapping;
-    pipeline->ring = mapping + -(uintptr_t)mapping % LDR_HUGE_PAGE;
+    pipeline->mapping = mapping;
+    state->ring = mapping + -(uintptr_t)mapping % LDR_HUGE_PAGE;
     /* Huge pages let a direct read be one request. A fork must not move pages under the disk or
      * the GPU. */
-    madvise(pipeline->ring, ring_bytes, MADV_HUGEPAGE);
-    madvise(pipeline->ring, ring_bytes, MADV_DONTFORK);
+    madvise(state->ring, ring_bytes, MADV_HUGEPAGE);
+    madvise(state->ring, ring_bytes, MADV_DONTFORK);
     return true;
 }
 
-ldr_status ldr_runner_new(const ldr_runner_options *options, ldr_runner **runner,
-                          ldr_error *error) {
-    *runner = calloc(1, sizeof **runner);
-    if (!*runner)
+ldr_status ldr_pipeline_new(const ldr_pipeline_options *options, ldr_pipeline **pipeline,
+                            ldr_error *error) {
+    *pipeline = calloc(1, sizeof **pipeline);
+    if (!*pipeline)
         return ldr_out_of_memory(error);
-    (*runner)->pipeline = (ldr_pipeline){.options = *options, .cores = ldr_usable_cores()};
-    size_ring(&(*runner)->pipeline);
-    if (map_ring(*runner))
+    (*pipeline)->state = (ldr_pipeline_state){.options = *options, .cores = ldr_usable_cores()};
+    size_ring(&(*pipeline)->state);
+    if (map_ring(*pipeline))
         return LDR_OK;
-    free(*runner);
-    *runner = NULL;
+    free(*pipeline);
+    *pipeline = NULL;
     return ldr_out_of_memory(error);
 }
 
@@ -78,13 +78,13 @@ static ldr_status check_ranges(const ldr_transfers *transfers, const ldr_target 
 }
 
 /* Sets outputs->uploader if any target is on a GPU. */
-static ldr_status begin_uploads(ldr_runner *runner, ldr_outputs *outputs, size_t target_count,
+static ldr_status begin_uploads(ldr_pipeline *pipeline, ldr_run_targets *run, size_t target_count,
                                 ldr_error *error) {
-    const ldr_pipeline *pipeline = &runner->pipeline;
+    const ldr_pipeline_state *state = &pipeline->state;
     int devices[LDR_MAX_DEVICES];
     size_t count = 0;
     for (size_t i = 0; i < target_count; i++) {
-        int device = outputs->targets[i].device;
+        int device = run->targets[i].device;
         size_t known = 0;
         while (known < count && devices[known] != device)
             known++;
@@ -93,68 +93,67 @@ static ldr_status begin_uploads(ldr_runner *runner, ldr_outputs *outputs, size_t
     }
     if (!count)
         return LDR_OK;
-    if (!runner->uploader)
-        LDR_TRY(ldr_uploader_new(pipeline->ring, pipeline->slot_bytes, pipeline->slot_count,
-                                 &runner->uploader, error));
-    LDR_TRY(ldr_uploader_begin(runner->uploader, devices, count, target_count, error));
-    outputs->uploader = runner->uploader;
+    if (!pipeline->uploader)
+        LDR_TRY(ldr_uploader_new(state->ring, state->slot_bytes, state->slot_count,
+                                 &pipeline->uploader, error));
+    LDR_TRY(ldr_uploader_begin(pipeline->uploader, devices, count, target_count, error));
+    run->uploader = pipeline->uploader;
     return LDR_OK;
 }
 
 /* Does the transfers that have no source, and takes them off the list. */
-static ldr_status fill_zeros(ldr_transfers *transfers, ldr_outputs *outputs, ldr_error *error) {
+static ldr_status fill_zeros(ldr_transfers *transfers, ldr_run_targets *run, ldr_error *error) {
     for (size_t i = transfers->count; i-- > 0;) {
         ldr_transfer *transfer = &transfers->items[i];
         if (transfer->source)
             continue;
-        const ldr_target *target = &outputs->targets[transfer->target];
+        const ldr_target *target = &run->targets[transfer->target];
         char *destination = (char *)target->data + transfer->target_offset;
         uint64_t bytes = ldr_bytes_written(&transfer->copy);
         if (target->device == LDR_HOST)
             memset(destination, 0, bytes);
         else
-            LDR_TRY(
-                ldr_uploader_zero(outputs->uploader, target->device, destination, bytes, error));
-        atomic_fetch_add(&outputs->written, bytes);
+            LDR_TRY(ldr_uploader_zero(run->uploader, target->device, destination, bytes, error));
+        atomic_fetch_add(&run->written, bytes);
         *transfer = transfers->items[--transfers->count];
     }
     return LDR_OK;
 }
 
-static void add_upload_time(ldr_runner *runner, const ldr_outputs *outputs, uint64_t start) {
-    if (outputs->uploader)
-        runner->pipeline.profile.seconds[LDR_STAGE_UPLOAD] += (double)(uv_hrtime() - start) / 1e9;
+static void add_upload_time(ldr_pipeline *pipeline, const ldr_run_targets *run, uint64_t start) {
+    if (run->uploader)
+        pipeline->state.profile.seconds[LDR_PHASE_UPLOAD] += (double)(uv_hrtime() - start) / 1e9;
 }
 
-static ldr_status fill_targets(ldr_runner *runner, ldr_transfers *transfers, ldr_outputs *outputs,
-                               size_t target_count, bool *overflowed_on_gpu, ldr_progress *progress,
-                               ldr_error *error) {
+static ldr_status fill_targets(ldr_pipeline *pipeline, ldr_transfers *transfers,
+                               ldr_run_targets *run, size_t target_count, bool *overflowed_on_gpu,
+                               ldr_progress *progress, ldr_error *error) {
     uint64_t start = uv_hrtime();
-    LDR_TRY(begin_uploads(runner, outputs, target_count, error));
-    add_upload_time(runner, outputs, start);
-    ldr_status status = fill_zeros(transfers, outputs, error);
+    LDR_TRY(begin_uploads(pipeline, run, target_count, error));
+    add_upload_time(pipeline, run, start);
+    ldr_status status = fill_zeros(transfers, run, error);
     if (status == LDR_OK)
-        status = ldr_stream(&runner->pipeline, transfers, outputs, progress, error);
-    if (!outputs->uploader)
+        status = ldr_dispatch(&pipeline->state, transfers, run, progress, error);
+    if (!run->uploader)
         return status;
     start = uv_hrtime();
     ldr_status finished =
-        ldr_uploader_finish(outputs->uploader, overflowed_on_gpu, status == LDR_OK ? error : NULL);
-    add_upload_time(runner, outputs, start);
+        ldr_uploader_finish(run->uploader, overflowed_on_gpu, status == LDR_OK ? error : NULL);
+    add_upload_time(pipeline, run, start);
     return status == LDR_OK ? finished : status;
 }
 
-ldr_status ldr_runner_run(ldr_runner *runner, ldr_transfers *transfers, ldr_target *targets,
-                          size_t target_count, ldr_progress *progress, ldr_error *error) {
+ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr_target *targets,
+                            size_t target_count, ldr_progress *progress, ldr_error *error) {
     LDR_TRY(check_ranges(transfers, targets, target_count, error));
-    ldr_outputs *outputs = calloc(1, sizeof *outputs);
+    ldr_run_targets *run = calloc(1, sizeof *run);
     atomic_bool *overflowed = calloc(target_count + 1, sizeof *overflowed);
     bool *overflowed_on_gpu = calloc(target_count + 1, sizeof *overflowed_on_gpu);
     ldr_status status = LDR_OK;
-    if (outputs && overflowed && overflowed_on_gpu) {
-        outputs->targets = targets;
-        outputs->overflowed = overflowed;
-        status = fill_targets(runner, transfers, outputs, target_count, overflowed_on_gpu, progress,
+    if (run && overflowed && overflowed_on_gpu) {
+        run->targets = targets;
+        run->overflowed = overflowed;
+        status = fill_targets(pipeline, transfers, run, target_count, overflowed_on_gpu, progress,
                               error);
     } else {
         status = ldr_out_of_memory(error);
@@ -162,26 +161,26 @@ ldr_status ldr_runner_run(ldr_runner *runner, ldr_transfers *transfers, ldr_targ
     for (size_t i = 0; status == LDR_OK && i < target_count; i++)
         targets[i].overflowed |= atomic_load(&overflowed[i]) || overflowed_on_gpu[i];
     if (status == LDR_OK)
-        status = ldr_progress_add(progress, atomic_load(&outputs->written), error);
+        status = ldr_progress_add(progress, atomic_load(&run->written), error);
     free(overflowed_on_gpu);
     free(overflowed);
-    free(outputs);
+    free(run);
     return status;
 }
 
-uint64_t ldr_runner_bytes_read(const ldr_runner *runner) {
-    return runner->pipeline.profile.bytes[LDR_STAGE_READ];
+uint64_t ldr_pipeline_bytes_read(const ldr_pipeline *pipeline) {
+    return pipeline->state.profile.bytes[LDR_PHASE_READ];
 }
 
-json_t *ldr_runner_profile(const ldr_runner *runner) {
-    return ldr_profile_json(&runner->pipeline.profile);
+json_t *ldr_pipeline_profile(const ldr_pipeline *pipeline) {
+    return ldr_profile_json(&pipeline->state.profile);
 }
 
-void ldr_runner_free(ldr_runner *runner) {
-    if (!runner)
+void ldr_pipeline_free(ldr_pipeline *pipeline) {
+    if (!pipeline)
         return;
-    if (runner->uploader)
-        ldr_uploader_free(runner->uploader);
-    munmap(runner->mapping, runner->mapping_bytes);
-    free(runner);
+    if (pipeline->uploader)
+        ldr_uploader_free(pipeline->uploader);
+    munmap(pipeline->mapping, pipeline->mapping_bytes);
+    free(pipeline);
 }

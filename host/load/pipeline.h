@@ -16,25 +16,26 @@ typedef struct ldr_target {
 } ldr_target;
 
 /* Keeps its ring and its GPU resources from one run to the next. For one thread at a time. */
-typedef struct ldr_runner ldr_runner;
+typedef struct ldr_pipeline ldr_pipeline;
 
-typedef struct ldr_runner_options {
+typedef struct ldr_pipeline_options {
     ldr_io_mode io;
     int threads;         /* 0 for automatic */
     uint64_t ring_bytes; /* a cap, for callers with buffers of their own; 0 for the default */
     size_t chunk_bytes;  /* 0 for automatic; tests force small chunks */
-} ldr_runner_options;
+} ldr_pipeline_options;
 
-ldr_status ldr_runner_new(const ldr_runner_options *options, ldr_runner **runner, ldr_error *error);
+ldr_status ldr_pipeline_new(const ldr_pipeline_options *options, ldr_pipeline **pipeline,
+                            ldr_error *error);
 /* Runs the transfers, which it may reorder and rewrite. Progress counts bytes written to targets.
  * When it returns, for whatever reason, nothing touches the targets any more. */
-ldr_status ldr_runner_run(ldr_runner *runner, ldr_transfers *transfers, ldr_target *targets,
-                          size_t target_count, ldr_progress *progress, ldr_error *error);
+ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr_target *targets,
+                            size_t target_count, ldr_progress *progress, ldr_error *error);
 /* Totals over all runs so far. */
-uint64_t ldr_runner_bytes_read(const ldr_runner *runner);
+uint64_t ldr_pipeline_bytes_read(const ldr_pipeline *pipeline);
 /* "seconds" and "bytes" under each of "read", "page_faults", "transform" and "upload"; the read
  * "mode", the "threads", and a sentence that names the "bottleneck". NULL without memory. */
-json_t *ldr_runner_profile(const ldr_runner *runner);
-void ldr_runner_free(ldr_runner *runner);
+json_t *ldr_pipeline_profile(const ldr_pipeline *pipeline);
+void ldr_pipeline_free(ldr_pipeline *pipeline);
 
 #endif

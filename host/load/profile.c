@@ -3,7 +3,7 @@
 #include "host/base/checked.h"
 
 void ldr_profile_add(ldr_profile *total, const ldr_profile *thread, size_t threads) {
-    for (int stage = 0; stage < LDR_STAGE_COUNT; stage++) {
+    for (int stage = 0; stage < LDR_PHASE_COUNT; stage++) {
         total->seconds[stage] += thread->seconds[stage] / (double)threads;
         total->bytes[stage] += thread->bytes[stage];
     }
@@ -16,21 +16,21 @@ void ldr_profile_add(ldr_profile *total, const ldr_profile *thread, size_t threa
 static const char *mode(const ldr_profile *profile) {
     if (!profile->direct_bytes)
         return "buffered";
-    return profile->direct_bytes == profile->bytes[LDR_STAGE_READ] ? "direct" : "mixed";
+    return profile->direct_bytes == profile->bytes[LDR_PHASE_READ] ? "direct" : "mixed";
 }
 
 static const char *bottleneck(const ldr_profile *profile) {
-    static const char *const sentences[LDR_STAGE_COUNT] = {
+    static const char *const sentences[LDR_PHASE_COUNT] = {
         "memory bandwidth: most time went to copying the files out of the page cache",
         "page faults: most time went to the kernel zeroing fresh host memory",
         "the processor: most time went to copying, transposing and casting",
         "the GPU: most time went to waiting for uploads and kernels",
     };
-    int longest = LDR_STAGE_READ;
-    for (int stage = 0; stage < LDR_STAGE_COUNT; stage++)
+    int longest = LDR_PHASE_READ;
+    for (int stage = 0; stage < LDR_PHASE_COUNT; stage++)
         if (profile->seconds[stage] > profile->seconds[longest])
             longest = stage;
-    if (longest != LDR_STAGE_READ || profile->storage_seconds * 2 <= profile->seconds[longest])
+    if (longest != LDR_PHASE_READ || profile->storage_seconds * 2 <= profile->seconds[longest])
         return sentences[longest];
     /* A reader that waits for a core looks like one that waits for storage. */
     if (profile->processor_time > 0.85 * profile->processor_limit)
@@ -39,11 +39,11 @@ static const char *bottleneck(const ldr_profile *profile) {
 }
 
 json_t *ldr_profile_json(const ldr_profile *profile) {
-    static const char *const names[LDR_STAGE_COUNT] = {"read", "page_faults", "transform",
+    static const char *const names[LDR_PHASE_COUNT] = {"read", "page_faults", "transform",
                                                        "upload"};
     json_t *json = json_pack("{s:s, s:I, s:s}", "mode", mode(profile), "threads",
                              (json_int_t)profile->threads, "bottleneck", bottleneck(profile));
-    for (int stage = 0; json && stage < LDR_STAGE_COUNT; stage++) {
+    for (int stage = 0; json && stage < LDR_PHASE_COUNT; stage++) {
         json_t *figures = json_pack("{s:f, s:I}", "seconds", profile->seconds[stage], "bytes",
                                     (json_int_t)profile->bytes[stage]);
         if (json_object_set_new(json, names[stage], figures) != 0) {

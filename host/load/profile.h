@@ -5,19 +5,19 @@
 #include <jansson.h>
 #include <stdint.h>
 
-typedef enum ldr_stage {
-    LDR_STAGE_READ,
-    LDR_STAGE_PAGE_FAULTS,
-    LDR_STAGE_TRANSFORM,
-    LDR_STAGE_UPLOAD,
-    LDR_STAGE_COUNT
-} ldr_stage;
+typedef enum ldr_phase {
+    LDR_PHASE_READ,
+    LDR_PHASE_PAGE_FAULTS,
+    LDR_PHASE_TRANSFORM,
+    LDR_PHASE_UPLOAD,
+    LDR_PHASE_COUNT
+} ldr_phase;
 
 /* Stages overlap, so a stage's seconds are its mean over the threads. They then add up to about the
  * time that passed. */
 typedef struct ldr_profile {
-    double seconds[LDR_STAGE_COUNT];
-    uint64_t bytes[LDR_STAGE_COUNT];
+    double seconds[LDR_PHASE_COUNT];
+    uint64_t bytes[LDR_PHASE_COUNT];
     uint64_t direct_bytes;  /* of those read */
     double processor_time;  /* seconds that the threads spent running, summed */
     double processor_limit; /* the most that the cores could have given them */

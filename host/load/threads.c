@@ -10,30 +10,30 @@
 
 enum { WATCH_MILLISECONDS = 50, STACK_BYTES = 1 << 20 };
 
-struct ldr_readers {
-    const ldr_readers_job *job;
+struct ldr_threads {
+    const ldr_threads_job *job;
     uv_loop_t loop;
     uv_async_t wake;
     uv_timer_t timer;
     size_t started;
     atomic_size_t ended;
     int failure; /* why the last thread could not start */
-    uv_thread_t threads[LDR_MAX_READERS];
+    uv_thread_t threads[LDR_MAX_THREADS];
 };
 
-void ldr_readers_wake(ldr_readers *readers) {
+void ldr_threads_wake(ldr_threads *readers) {
     uv_async_send(&readers->wake);
 }
 
 static void reader_main(void *argument) {
-    ldr_readers *readers = argument;
+    ldr_threads *readers = argument;
     readers->job->work(readers->job->context, readers);
     atomic_fetch_add(&readers->ended, 1);
-    ldr_readers_wake(readers);
+    ldr_threads_wake(readers);
 }
 
 /* Threads inherit the mask, so the embedding program's handlers never run on them. */
-static void start_threads(ldr_readers *readers, size_t wanted) {
+static void start_threads(ldr_threads *readers, size_t wanted) {
     static const int faults[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP, SIGSYS};
     const uv_thread_options_t options = {UV_THREAD_HAS_STACK_SIZE, STACK_BYTES};
     sigset_t blocked, earlier;
@@ -49,12 +49,12 @@ static void start_threads(ldr_readers *readers, size_t wanted) {
     pthread_sigmask(SIG_SETMASK, &earlier, NULL);
 }
 
-static void watch(ldr_readers *readers) {
+static void watch(ldr_threads *readers) {
     if (uv_is_closing((uv_handle_t *)&readers->wake))
         return;
     size_t wanted = readers->job->watch(readers->job->context);
     if (wanted > readers->started && !atomic_load(&readers->ended))
-        start_threads(readers, LDR_MIN(wanted, LDR_MAX_READERS));
+        start_threads(readers, LDR_MIN(wanted, LDR_MAX_THREADS));
     if (atomic_load(&readers->ended) < readers->started)
         return;
     /* First the threads: the last of them may still be inside uv_async_send. */
@@ -102,8 +102,8 @@ static ldr_status cannot_start(int failure, ldr_error *error) {
                     ldr_errno_text(-failure));
 }
 
-ldr_status ldr_readers_run(const ldr_readers_job *job, ldr_error *error) {
-    ldr_readers readers = {.job = job};
+ldr_status ldr_threads_run(const ldr_threads_job *job, ldr_error *error) {
+    ldr_threads readers = {.job = job};
     int failure = start_loop(&readers.loop);
     if (failure)
         return cannot_start(failure, error);

@@ -5,24 +5,24 @@
 
 #include "host/base/error.h"
 
-enum { LDR_MAX_READERS = 256 };
+enum { LDR_MAX_THREADS = 256 };
 
-typedef struct ldr_readers ldr_readers;
+typedef struct ldr_threads ldr_threads;
 
-typedef struct ldr_readers_job {
+typedef struct ldr_threads_job {
     /* The life of one thread, which has asynchronous signals blocked. */
-    void (*work)(void *context, ldr_readers *readers);
+    void (*work)(void *context, ldr_threads *readers);
     /* Runs on the calling thread: at the start, twenty times a second, and when woken. Gives the
      * number of threads that the job wants by now. */
     size_t (*watch)(void *context);
     void *context;
-} ldr_readers_job;
+} ldr_threads_job;
 
 /* Returns once every thread has ended. It makes do with fewer threads than are wanted, and fails
  * only if it can start none. */
-ldr_status ldr_readers_run(const ldr_readers_job *job, ldr_error *error);
+ldr_status ldr_threads_run(const ldr_threads_job *job, ldr_error *error);
 /* From a reader thread: has `watch` run soon. */
-void ldr_readers_wake(ldr_readers *readers);
+void ldr_threads_wake(ldr_threads *readers);
 
 /* The cores that this process may really use, by its affinity and its control group's quota. */
 size_t ldr_usable_cores(void);

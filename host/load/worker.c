@@ -16,7 +16,7 @@ enum {
     ALIASING_BYTES = 32
 };
 
-static void end_stage(ldr_worker *worker, ldr_stage stage, uint64_t bytes) {
+static void end_stage(ldr_worker *worker, ldr_phase stage, uint64_t bytes) {
     uint64_t now = uv_hrtime();
     worker->profile.seconds[stage] += (double)(now - worker->clock) / 1e9;
     worker->profile.bytes[stage] += bytes;
@@ -24,14 +24,14 @@ static void end_stage(ldr_worker *worker, ldr_stage stage, uint64_t bytes) {
 }
 
 static const ldr_target *target_of(const ldr_worker *worker, const ldr_transfer *piece) {
-    return &worker->outputs->targets[piece->target];
+    return &worker->run->targets[piece->target];
 }
 
 static ldr_status read_buffered(ldr_worker *worker, uint64_t offset, void *buffer, uint64_t length,
                                 ldr_error *error) {
     LDR_TRY(ldr_source_read(worker->chunk->source, offset, buffer, length, error));
     if (ldr_source_is_file(worker->chunk->source))
-        worker->profile.bytes[LDR_STAGE_READ] += length;
+        worker->profile.bytes[LDR_PHASE_READ] += length;
     return LDR_OK;
 }
 
@@ -40,14 +40,14 @@ static void prepare_pages(ldr_worker *worker) {
     for (size_t i = 0; i < worker->chunk->pieces.count; i++) {
         const ldr_transfer *piece = &worker->chunk->pieces.items[i];
         if (target_of(worker, piece)->device == LDR_HOST)
-            faulted += ldr_pages_prepare(&worker->outputs->pages, target_of(worker, piece),
+            faulted += ldr_pages_prepare(&worker->run->pages, target_of(worker, piece),
                                          piece->target_offset, ldr_target_span(&piece->copy));
     }
-    end_stage(worker, LDR_STAGE_PAGE_FAULTS, faulted);
+    end_stage(worker, LDR_PHASE_PAGE_FAULTS, faulted);
 }
 
-uint64_t ldr_in_place_window(const ldr_outputs *outputs, const ldr_transfer *transfer) {
-    const ldr_target *target = &outputs->targets[transfer->target];
+uint64_t ldr_in_place_window(const ldr_run_targets *run, const ldr_transfer *transfer) {
+    const ldr_target *target = &run->targets[transfer->target];
     const ldr_copy *copy = &transfer->copy;
     uintptr_t address = (uintptr_t)target->data + transfer->target_offset;
     uint64_t distance = (address - transfer->source_offset) % ALIASING_PERIOD;
@@ -70,7 +70,7 @@ static bool fits_in_place(const ldr_worker *worker) {
     uint64_t end = chunk->offset;
     for (size_t i = 0; i < chunk->pieces.count; i++) {
         const ldr_transfer *piece = &chunk->pieces.items[i];
-        if (piece->source_offset < end || !ldr_in_place_window(worker->outputs, piece))
+        if (piece->source_offset < end || !ldr_in_place_window(worker->run, piece))
             return false;
         end = piece->source_offset + ldr_source_span(&piece->copy);
     }
@@ -85,8 +85,8 @@ static ldr_status read_in_place(ldr_worker *worker, ldr_error *error) {
         LDR_TRY(read_buffered(worker, piece->source_offset, piece->copy.destination,
                               ldr_source_span(&piece->copy), error));
     }
-    end_stage(worker, LDR_STAGE_READ, 0);
-    atomic_fetch_add(&worker->outputs->written, chunk->wanted);
+    end_stage(worker, LDR_PHASE_READ, 0);
+    atomic_fetch_add(&worker->run->written, chunk->wanted);
     return LDR_OK;
 }
 
@@ -116,7 +116,7 @@ static ldr_status read_range(ldr_worker *worker, bool direct, ldr_error *error) 
         LDR_TRY(ldr_direct_read(&worker->direct, chunk->source, chunk->offset, chunk->length,
                                 worker->buffer, &direct_bytes, error));
     worker->profile.direct_bytes += direct_bytes;
-    worker->profile.bytes[LDR_STAGE_READ] += direct_bytes;
+    worker->profile.bytes[LDR_PHASE_READ] += direct_bytes;
     char *start = worker->buffer + (direct_bytes ? chunk->offset % LDR_DIRECT_ALIGNMENT
                                                  : staging_offset(chunk->offset));
     if (!direct_bytes)
@@ -142,22 +142,22 @@ static ldr_status upload_pieces(ldr_worker *worker, ldr_error *error) {
     }
     if (!worker->uploads.count)
         return LDR_OK;
-    LDR_TRY(ldr_uploader_submit(worker->outputs->uploader, worker->slot, worker->uploads.items,
+    LDR_TRY(ldr_uploader_submit(worker->run->uploader, worker->slot, worker->uploads.items,
                                 worker->uploads.count, error));
-    end_stage(worker, LDR_STAGE_UPLOAD, bytes);
-    atomic_fetch_add(&worker->outputs->written, bytes);
+    end_stage(worker, LDR_PHASE_UPLOAD, bytes);
+    atomic_fetch_add(&worker->run->written, bytes);
     return LDR_OK;
 }
 
 static uint64_t transform_piece(ldr_worker *worker, const ldr_transfer *piece) {
-    ldr_outputs *outputs = worker->outputs;
+    ldr_run_targets *run = worker->run;
     int64_t rows = piece->copy.rows, columns = piece->copy.columns;
     int64_t band_rows = LDR_MAX(BAND_ELEMENTS / columns, 1);
-    for (int64_t row = 0; row < rows && !atomic_load(&outputs->stopped); row += band_rows) {
+    for (int64_t row = 0; row < rows && !atomic_load(&run->stopped); row += band_rows) {
         ldr_copy band =
             ldr_copy_part(&piece->copy, row, LDR_MIN(band_rows, rows - row), 0, columns);
         if (ldr_copy_cpu(&band))
-            atomic_store(&outputs->overflowed[piece->target], true);
+            atomic_store(&run->overflowed[piece->target], true);
     }
     return ldr_bytes_written(&piece->copy);
 }
@@ -170,8 +170,8 @@ static void transform_pieces(ldr_worker *worker) {
         if (target_of(worker, piece)->device == LDR_HOST)
             bytes += transform_piece(worker, piece);
     }
-    end_stage(worker, LDR_STAGE_TRANSFORM, bytes);
-    atomic_fetch_add(&worker->outputs->written, bytes);
+    end_stage(worker, LDR_PHASE_TRANSFORM, bytes);
+    atomic_fetch_add(&worker->run->written, bytes);
 }
 
 ldr_status ldr_worker_do_chunk(ldr_worker *worker, ldr_chunk *chunk, bool direct,
@@ -184,12 +184,12 @@ ldr_status ldr_worker_do_chunk(ldr_worker *worker, ldr_chunk *chunk, bool direct
     }
     if (!direct && fits_in_place(worker))
         return read_in_place(worker, error);
-    if (worker->outputs->uploader) {
-        LDR_TRY(ldr_uploader_reclaim(worker->outputs->uploader, worker->slot, error));
-        end_stage(worker, LDR_STAGE_UPLOAD, 0);
+    if (worker->run->uploader) {
+        LDR_TRY(ldr_uploader_reclaim(worker->run->uploader, worker->slot, error));
+        end_stage(worker, LDR_PHASE_UPLOAD, 0);
     }
     LDR_TRY(worker->chunk->gather ? read_rows(worker, error) : read_range(worker, direct, error));
-    end_stage(worker, LDR_STAGE_READ, 0);
+    end_stage(worker, LDR_PHASE_READ, 0);
     LDR_TRY(upload_pieces(worker, error));
     transform_pieces(worker);
     return LDR_OK;

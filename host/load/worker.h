@@ -9,18 +9,18 @@
 #include "host/storage/direct.h"
 
 /* What the workers of one run share. */
-typedef struct ldr_outputs {
+typedef struct ldr_run_targets {
     const ldr_target *targets;
     atomic_bool *overflowed; /* for each target */
     ldr_uploader *uploader;  /* NULL if every target is in host memory */
     ldr_pages pages;
     atomic_uint_fast64_t written; /* bytes that progress has yet to count */
     atomic_bool stopped;
-} ldr_outputs;
+} ldr_run_targets;
 
 /* Start it zeroed but for `outputs`. */
 typedef struct ldr_worker {
-    ldr_outputs *outputs;
+    ldr_run_targets *run;
     ldr_chunk *chunk; /* the one that it is doing */
     size_t slot;
     char *buffer; /* the slot's memory: the schedule's capacity and two direct blocks */
@@ -33,7 +33,7 @@ typedef struct ldr_worker {
 /* For a scheduled transfer that can be read straight into its target, the bytes up to the end of
  * the target's huge page: one thread then zeroes the page and fills it while it is cached.
  * Otherwise 0. */
-uint64_t ldr_in_place_window(const ldr_outputs *outputs, const ldr_transfer *transfer);
+uint64_t ldr_in_place_window(const ldr_run_targets *run, const ldr_transfer *transfer);
 /* It rewrites the chunk's pieces. */
 ldr_status ldr_worker_do_chunk(ldr_worker *worker, ldr_chunk *chunk, bool direct, ldr_error *error);
 void ldr_worker_release(ldr_worker *worker);

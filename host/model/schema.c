@@ -85,18 +85,18 @@ static ldr_status declare_indices(ldr_schema *schema, ldr_error *error) {
     return LDR_OK;
 }
 
-static ldr_status measure_slab(const ldr_scope *scope, ldr_slab *slab, ldr_error *error) {
-    const ldr_part *part = slab->part;
-    LDR_TRY(ldr_evaluate_size(part->rows, scope, 1, &slab->rows, error));
+static ldr_status measure_weight(const ldr_scope *scope, ldr_weight *weight, ldr_error *error) {
+    const ldr_part *part = weight->part;
+    LDR_TRY(ldr_evaluate_size(part->rows, scope, 1, &weight->rows, error));
     if (part->columns)
-        LDR_TRY(ldr_evaluate_size(part->columns, scope, 1, &slab->columns, error));
-    int64_t length = part->split == LDR_SPLIT_COLUMNS ? slab->columns : slab->rows;
-    slab->groups = length;
+        LDR_TRY(ldr_evaluate_size(part->columns, scope, 1, &weight->columns, error));
+    int64_t length = part->split == LDR_SPLIT_COLUMNS ? weight->columns : weight->rows;
+    weight->groups = length;
     if (part->groups)
-        LDR_TRY(ldr_evaluate_size(part->groups, scope, 1, &slab->groups, error));
-    if (length % slab->groups != 0)
+        LDR_TRY(ldr_evaluate_size(part->groups, scope, 1, &weight->groups, error));
+    if (length % weight->groups != 0)
         return ldr_fail(error, LDR_ERROR_MODEL, "its %lld groups do not divide its length of %lld",
-                        (long long)slab->groups, (long long)length);
+                        (long long)weight->groups, (long long)length);
     uint32_t transposed = LDR_PART_TARGET_TRANSPOSED | LDR_PART_SOURCE_TRANSPOSED;
     if (!part->columns && (part->split == LDR_SPLIT_COLUMNS || part->flags & transposed))
         return ldr_fail(error, LDR_ERROR_MODEL, "a vector has no columns to split or transpose");
@@ -105,64 +105,64 @@ static ldr_status measure_slab(const ldr_scope *scope, ldr_slab *slab, ldr_error
     if (!part->groups && (part->split == LDR_SPLIT_SHARED || part->flags & LDR_PART_INTERLEAVED))
         return ldr_fail(error, LDR_ERROR_MODEL, "a shared or interleaved part needs its groups");
     uint64_t bytes;
-    if (!ldr_shape_bytes(LDR_F64, (int64_t[]){slab->rows, slab->columns}, 2, &bytes))
+    if (!ldr_shape_bytes(LDR_F64, (int64_t[]){weight->rows, weight->columns}, 2, &bytes))
         return ldr_fail(error, LDR_ERROR_MODEL, "it is too large");
     return LDR_OK;
 }
 
-static ldr_status add_slab(void *context, const void *row, const ldr_scope *scope,
-                           ldr_error *error) {
+static ldr_status add_weight(void *context, const void *row, const ldr_scope *scope,
+                             ldr_error *error) {
     ldr_schema *schema = context;
-    ldr_slab slab = {.part = row, .columns = 1};
-    slab.split = slab.part->split;
-    memcpy(slab.indices, scope->indices, sizeof slab.indices);
+    ldr_weight weight = {.part = row, .columns = 1};
+    weight.split = weight.part->split;
+    memcpy(weight.indices, scope->indices, sizeof weight.indices);
     bool present;
-    ldr_status status = ldr_evaluate_condition(slab.part->when, scope, &present, error);
+    ldr_status status = ldr_evaluate_condition(weight.part->when, scope, &present, error);
     if (status == LDR_OK && present)
-        status = measure_slab(scope, &slab, error);
+        status = measure_weight(scope, &weight, error);
     if (status != LDR_OK)
-        ldr_error_prepend(error, "%s: ", slab.part->target);
+        ldr_error_prepend(error, "%s: ", weight.part->target);
     if (status != LDR_OK || !present)
         return status;
-    LDR_TRY(ldr_name_of(slab.part->target, scope, &schema->arena, &slab.target, error));
-    LDR_TRY(ldr_name_of(slab.part->source, scope, &schema->arena, &slab.source, error));
-    return LDR_PUSH(&schema->slabs, slab) ? LDR_OK : ldr_out_of_memory(error);
+    LDR_TRY(ldr_name_of(weight.part->target, scope, &schema->arena, &weight.target, error));
+    LDR_TRY(ldr_name_of(weight.part->source, scope, &schema->arena, &weight.source, error));
+    return LDR_PUSH(&schema->weights, weight) ? LDR_OK : ldr_out_of_memory(error);
 }
 
-static size_t depth_of(const ldr_schema *schema, const ldr_slab *slab) {
-    if (ldr_slab_layer(slab) >= 0)
-        return (size_t)ldr_slab_layer(slab) + 1;
-    return slab->part->flags & LDR_PART_LAST_STAGE ? (size_t)schema->layers + 1 : 0;
+static size_t depth_of(const ldr_schema *schema, const ldr_weight *weight) {
+    if (ldr_weight_layer(weight) >= 0)
+        return (size_t)ldr_weight_layer(weight) + 1;
+    return weight->part->flags & LDR_PART_LAST_STAGE ? (size_t)schema->layers + 1 : 0;
 }
 
 /* A counting sort, which keeps the table's order within each layer. */
-static ldr_status order_slabs(ldr_schema *schema, ldr_error *error) {
-    size_t count = schema->slabs.count, depths = (size_t)schema->layers + 2;
+static ldr_status order_weights(ldr_schema *schema, ldr_error *error) {
+    size_t count = schema->weights.count, depths = (size_t)schema->layers + 2;
     size_t *starts = LDR_NEW(&schema->arena, size_t, depths + 1);
-    ldr_slab *ordered = starts ? calloc(count + 1, sizeof *ordered) : NULL;
+    ldr_weight *ordered = starts ? calloc(count + 1, sizeof *ordered) : NULL;
     if (!ordered)
         return ldr_out_of_memory(error);
     for (size_t i = 0; i < count; i++)
-        starts[depth_of(schema, &schema->slabs.items[i]) + 1]++;
+        starts[depth_of(schema, &schema->weights.items[i]) + 1]++;
     for (size_t depth = 1; depth < depths; depth++)
         starts[depth] += starts[depth - 1];
     for (size_t i = 0; i < count; i++)
-        ordered[starts[depth_of(schema, &schema->slabs.items[i])]++] = schema->slabs.items[i];
-    free(schema->slabs.items);
-    schema->slabs.items = ordered;
-    schema->slabs.capacity = count;
+        ordered[starts[depth_of(schema, &schema->weights.items[i])]++] = schema->weights.items[i];
+    free(schema->weights.items);
+    schema->weights.items = ordered;
+    schema->weights.capacity = count;
     return LDR_OK;
 }
 
 static ldr_status find_ends(ldr_schema *schema, ldr_error *error) {
-    for (size_t i = 0; i < schema->slabs.count; i++) {
-        const ldr_slab *slab = &schema->slabs.items[i];
-        if (slab->source && ldr_equal(slab->target, "embedding"))
-            schema->embedding = slab;
-        if (slab->source && ldr_equal(slab->target, "lm_head"))
-            schema->head = slab;
+    for (size_t i = 0; i < schema->weights.count; i++) {
+        const ldr_weight *weight = &schema->weights.items[i];
+        if (weight->source && ldr_equal(weight->target, "embedding"))
+            schema->embedding = weight;
+        if (weight->source && ldr_equal(weight->target, "lm_head"))
+            schema->head = weight;
     }
-    const ldr_slab *embedding = schema->embedding, *head = schema->head;
+    const ldr_weight *embedding = schema->embedding, *head = schema->head;
     schema->tied &= embedding && head;
     if (schema->tied &&
         (embedding->rows != head->rows || embedding->columns != head->columns ||
@@ -179,14 +179,14 @@ ldr_status ldr_schema_build(const ldr_variant *variant, const ldr_scope *context
     *schema = (ldr_schema){.variant = variant, .scope = *context};
     LDR_TRY(ldr_evaluate_values(schema, overrides, error));
     LDR_TRY(declare_indices(schema, error));
-    LDR_TRY(ldr_schema_expand(schema, variant->parts, add_slab, schema, error));
-    LDR_TRY(order_slabs(schema, error));
+    LDR_TRY(ldr_schema_expand(schema, variant->parts, add_weight, schema, error));
+    LDR_TRY(order_weights(schema, error));
     return find_ends(schema, error);
 }
 
 void ldr_schema_free(ldr_schema *schema) {
     json_decref(schema->values);
-    free(schema->slabs.items);
+    free(schema->weights.items);
     ldr_arena_free(&schema->arena);
     *schema = (ldr_schema){0};
 }
@@ -196,8 +196,8 @@ int ldr_layer_stage(int64_t layer, int64_t layers, int pp) {
     return (int)(layer < in_longer ? layer / (each + 1) : longer + (layer - in_longer) / each);
 }
 
-int ldr_slab_stage(const ldr_schema *schema, const ldr_slab *slab, int pp) {
-    if (ldr_slab_layer(slab) >= 0)
-        return ldr_layer_stage(ldr_slab_layer(slab), schema->layers, pp);
-    return slab->part->flags & LDR_PART_LAST_STAGE ? pp - 1 : 0;
+int ldr_weight_stage(const ldr_schema *schema, const ldr_weight *weight, int pp) {
+    if (ldr_weight_layer(weight) >= 0)
+        return ldr_layer_stage(ldr_weight_layer(weight), schema->layers, pp);
+    return weight->part->flags & LDR_PART_LAST_STAGE ? pp - 1 : 0;
 }

@@ -8,17 +8,17 @@
 enum { LDR_MAX_LAYERS = 16384, LDR_MAX_EXPANDED_ROWS = 1 << 20 };
 
 /* One part with its indices filled in. */
-typedef struct ldr_slab {
+typedef struct ldr_weight {
     const ldr_part *part;
     const char *target, *source; /* the source is NULL for zeros */
     int64_t rows, columns;       /* a vector has one column */
     int64_t groups;              /* along the split axis; its length if the part states none */
     uint32_t split;
     int64_t indices[LDR_MAX_INDICES]; /* the layer first; -1 where one does not apply */
-} ldr_slab;
+} ldr_weight;
 
-static inline int64_t ldr_slab_layer(const ldr_slab *slab) {
-    return slab->indices[0];
+static inline int64_t ldr_weight_layer(const ldr_weight *weight) {
+    return weight->indices[0];
 }
 
 typedef struct ldr_schema {
@@ -29,8 +29,8 @@ typedef struct ldr_schema {
     int64_t index_counts[LDR_MAX_INDICES];
     int64_t layers, kv_heads, head_dim, vocab;
     bool tied;
-    LDR_LIST(ldr_slab) slabs;         /* those before the layers, the layers', those after them */
-    const ldr_slab *embedding, *head; /* NULL if the model has none */
+    LDR_LIST(ldr_weight) weights;       /* those before the layers, the layers', those after them */
+    const ldr_weight *embedding, *head; /* NULL if the model has none */
 } ldr_schema;
 
 /* `context` gives the configuration and the probe, which must outlive the schema. `overrides`, an
@@ -49,8 +49,8 @@ ldr_status ldr_schema_expand(const ldr_schema *schema, ldr_table table, ldr_visi
 ldr_status ldr_name_of(const char *pattern, const ldr_scope *scope, ldr_arena *arena,
                        const char **name, ldr_error *error);
 
-/* The pipeline stage that holds a layer, or a slab. */
+/* The pipeline stage that holds a layer, or a weight. */
 int ldr_layer_stage(int64_t layer, int64_t layers, int pp);
-int ldr_slab_stage(const ldr_schema *schema, const ldr_slab *slab, int pp);
+int ldr_weight_stage(const ldr_schema *schema, const ldr_weight *weight, int pp);
 
 #endif

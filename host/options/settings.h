@@ -21,10 +21,10 @@ typedef enum ldr_io_mode { LDR_IO_AUTO, LDR_IO_DIRECT, LDR_IO_BUFFERED } ldr_io_
 typedef enum ldr_device_kind { LDR_DEVICE_AUTO, LDR_DEVICE_CPU, LDR_DEVICE_CUDA } ldr_device_kind;
 typedef enum ldr_export_format { LDR_FORMAT_SAFETENSORS, LDR_FORMAT_PADDLE } ldr_export_format;
 
-typedef struct ldr_budget {
+typedef struct ldr_memory_limit {
     int device; /* a CUDA ordinal, or LDR_HOST */
     uint64_t bytes;
-} ldr_budget;
+} ldr_memory_limit;
 
 enum { LDR_MAX_RANKS = 65536, LDR_MAX_DEVICES = 1024 };
 
@@ -49,7 +49,7 @@ typedef struct ldr_settings {
     ldr_device_kind device;
     const int *gpus; /* from cuda:0,2, in that order; none for every GPU */
     size_t gpu_count;
-    const ldr_budget *max_memory; /* in the order given */
+    const ldr_memory_limit *max_memory; /* in the order given */
     size_t max_memory_count;
     int64_t reserve;        /* bytes; -1 if unset */
     int64_t context, batch; /* context is 0 if unset; batch is at least 1 */

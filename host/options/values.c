@@ -170,7 +170,7 @@ static ldr_status parse_device(const char *text, ldr_arena *arena, ldr_settings 
     return parse_gpus(text, arena, settings, error);
 }
 
-static ldr_status take_budget(const char **text, ldr_budget *budget, ldr_error *error) {
+static ldr_status take_budget(const char **text, ldr_memory_limit *budget, ldr_error *error) {
     const char *start = *text;
     int64_t device = LDR_HOST;
     bool known = take_word(text, "cpu");
@@ -193,7 +193,7 @@ static ldr_status take_budget(const char **text, ldr_budget *budget, ldr_error *
 
 static ldr_status parse_budgets(const char *text, ldr_arena *arena, ldr_settings *settings,
                                 ldr_error *error) {
-    ldr_budget *budgets = LDR_NEW(arena, ldr_budget, list_length(text));
+    ldr_memory_limit *budgets = LDR_NEW(arena, ldr_memory_limit, list_length(text));
     if (!budgets)
         return ldr_out_of_memory(error);
     size_t count = 0;

@@ -13,20 +13,20 @@ typedef struct contents {
 typedef struct mapper {
     const ldr_schema *schema;
     const ldr_placement *placement;
-    size_t *unit_rooms; /* of all that is outside the layers, then of each layer */
+    size_t *unit_devices; /* of all that is outside the layers, then of each layer */
     const char *prefix;
     json_t *map;
 } mapper;
 
-static json_t *device_id(const ldr_room *room) {
-    return room->device == LDR_HOST ? json_string("cpu") : json_integer(room->device);
+static json_t *device_id(const ldr_budget *budget) {
+    return budget->device == LDR_HOST ? json_string("cpu") : json_integer(budget->device);
 }
 
 static json_t *layer_json(int64_t layer) {
     return layer < 0 ? json_null() : json_integer(layer);
 }
 
-static json_t *room_json(const ldr_room *room, const contents *held) {
+static json_t *budget_json(const ldr_budget *budget, const contents *held) {
     json_t *ranks = json_array();
     for (int rank = held->first_rank; held->tensors > 0 && rank <= held->last_rank; rank++) {
         if (json_array_append_new(ranks, json_integer(rank)) != 0) {
@@ -35,43 +35,43 @@ static json_t *room_json(const ldr_room *room, const contents *held) {
         }
     }
     bool empty = held->tensors == 0;
-    return json_pack("{s:o,s:I,s:I,s:I,s:I,s:o,s:o,s:b,s:I,s:o}", "id", device_id(room), "budget",
-                     (json_int_t)room->budget, "bytes", (json_int_t)room->bytes, "allocated",
-                     (json_int_t)room->allocated, "reserve", (json_int_t)room->reserve,
+    return json_pack("{s:o,s:I,s:I,s:I,s:I,s:o,s:o,s:b,s:I,s:o}", "id", device_id(budget), "budget",
+                     (json_int_t)budget->available, "bytes", (json_int_t)budget->bytes, "allocated",
+                     (json_int_t)budget->allocated, "reserve", (json_int_t)budget->reserve,
                      "first_layer", layer_json(empty ? -1 : held->first_layer), "last_layer",
                      layer_json(empty ? -1 : held->last_layer), "ends", held->ends, "tensors",
                      (json_int_t)held->tensors, "ranks", ranks);
 }
 
-static bool add_devices(const ldr_manifest *manifest, const ldr_placement *placement,
+static bool add_devices(const ldr_outputs *outputs, const ldr_placement *placement,
                         ldr_arena *scratch, json_t *report) {
-    contents *all = LDR_NEW(scratch, contents, placement->room_count);
+    contents *all = LDR_NEW(scratch, contents, placement->budget_count);
     if (!all || json_object_set_new(report, "devices", json_array()) != 0)
         return false;
-    for (size_t i = 0; i < manifest->count; i++) {
-        const ldr_output *output = &manifest->outputs[i];
-        contents *held = &all[placement->spots[i].room];
+    for (size_t i = 0; i < outputs->count; i++) {
+        const ldr_output *output = &outputs->items[i];
+        contents *held = &all[placement->locations[i].budget];
         if (held->tensors == 0)
             *held = (contents){-1, -1, 0, false, output->rank, output->rank};
         held->tensors += output->alias_of == LDR_NO_ALIAS;
         held->last_rank = output->rank;
-        held->ends |= output->layer < 0 && manifest->layout != LDR_LAYOUT_RAW;
+        held->ends |= output->layer < 0 && outputs->layout != LDR_LAYOUT_RAW;
         if (held->first_layer < 0)
             held->first_layer = output->layer;
         if (output->layer > held->last_layer)
             held->last_layer = output->layer;
     }
-    for (size_t i = 0; i < placement->room_count; i++)
+    for (size_t i = 0; i < placement->budget_count; i++)
         if (json_array_append_new(json_object_get(report, "devices"),
-                                  room_json(&placement->rooms[i], &all[i])) != 0)
+                                  budget_json(&placement->budgets[i], &all[i])) != 0)
             return false;
     return true;
 }
 
-static bool map_name(const mapper *out, const char *prefix, const char *name, size_t room) {
+static bool map_name(const mapper *out, const char *prefix, const char *name, size_t budget) {
     json_t *key = json_sprintf("%s%s", prefix, name);
     bool ok = key && json_object_set_new(out->map, json_string_value(key),
-                                         device_id(&out->placement->rooms[room])) == 0;
+                                         device_id(&out->placement->budgets[budget])) == 0;
     json_decref(key);
     return ok;
 }
@@ -103,60 +103,60 @@ static ldr_status map_module(void *context, const void *row, const ldr_scope *sc
         if (!patterns[i])
             continue;
         LDR_TRY(ldr_expand_pattern(patterns[i], strlen(patterns[i]), scope, name, error));
-        if (!map_name(out, out->prefix, name, out->unit_rooms[scope->indices[0] + 1]))
+        if (!map_name(out, out->prefix, name, out->unit_devices[scope->indices[0] + 1]))
             return ldr_out_of_memory(error);
     }
     return LDR_OK;
 }
 
-static ldr_status map_modules(const ldr_blueprint *blueprint, mapper *out, ldr_arena *scratch,
+static ldr_status map_modules(const ldr_bound_outputs *bound, mapper *out, ldr_arena *scratch,
                               ldr_error *error) {
     const ldr_variant *variant = out->schema->variant;
     ldr_module *keys = LDR_NEW(scratch, ldr_module, variant->modules.count);
-    out->unit_rooms = LDR_NEW(scratch, size_t, (size_t)out->schema->layers + 1);
-    if (!keys || !out->unit_rooms)
+    out->unit_devices = LDR_NEW(scratch, size_t, (size_t)out->schema->layers + 1);
+    if (!keys || !out->unit_devices)
         return ldr_out_of_memory(error);
-    for (size_t i = 0; i < blueprint->manifest.count; i++)
-        out->unit_rooms[blueprint->manifest.outputs[i].layer + 1] = out->placement->spots[i].room;
+    for (size_t i = 0; i < bound->outputs.count; i++)
+        out->unit_devices[bound->outputs.items[i].layer + 1] = out->placement->locations[i].budget;
     ldr_table table = {keys, 0, sizeof *keys};
     for (uint32_t i = 0; i < variant->modules.count; i++)
         if (is_key(variant, &LDR_ROWS(ldr_module, variant->modules)[i]))
             keys[table.count++] = LDR_ROWS(ldr_module, variant->modules)[i];
     /* A plugin that lists no modules gets its tensors as the keys. */
-    const ldr_packing *hf = &blueprint->binding->hf;
+    const ldr_packing *hf = &bound->binding->hf;
     for (size_t i = 0; table.count == 0 && i < hf->count; i++)
         if (!map_name(out, out->prefix, hf->packs[i].name,
-                      out->unit_rooms[ldr_slab_layer(hf->packs[i].members[0]) + 1]))
+                      out->unit_devices[ldr_weight_layer(hf->packs[i].members[0]) + 1]))
             return ldr_out_of_memory(error);
     return ldr_schema_expand(out->schema, table, map_module, out, error);
 }
 
-static ldr_status add_device_map(const ldr_blueprint *blueprint, const ldr_placement *placement,
+static ldr_status add_device_map(const ldr_bound_outputs *bound, const ldr_placement *placement,
                                  bool peft, ldr_arena *scratch, json_t *report, ldr_error *error) {
-    const ldr_manifest *manifest = &blueprint->manifest;
-    mapper out = {&blueprint->binding->schema, placement, NULL, peft ? PEFT_PREFIX : "",
-                  json_object()};
+    const ldr_outputs *outputs = &bound->outputs;
+    mapper out = {&bound->binding->schema, placement, NULL, peft ? PEFT_PREFIX : "", json_object()};
     if (json_object_set_new(report, "device_map", out.map) != 0)
         return ldr_out_of_memory(error);
-    size_t first = manifest->count ? placement->spots[0].room : 0;
-    bool raw = manifest->layout == LDR_LAYOUT_RAW;
-    bool whole = raw && (!manifest->count || placement->spots[manifest->count - 1].room == first);
+    size_t first = outputs->count ? placement->locations[0].budget : 0;
+    bool raw = outputs->layout == LDR_LAYOUT_RAW;
+    bool whole =
+        raw && (!outputs->count || placement->locations[outputs->count - 1].budget == first);
     if ((peft || whole) && !map_name(&out, "", "", first))
         return ldr_out_of_memory(error);
-    for (size_t i = 0; raw && !whole && i < manifest->count; i++)
-        if (!map_name(&out, out.prefix, manifest->outputs[i].name, placement->spots[i].room))
+    for (size_t i = 0; raw && !whole && i < outputs->count; i++)
+        if (!map_name(&out, out.prefix, outputs->items[i].name, placement->locations[i].budget))
             return ldr_out_of_memory(error);
-    return raw ? LDR_OK : map_modules(blueprint, &out, scratch, error);
+    return raw ? LDR_OK : map_modules(bound, &out, scratch, error);
 }
 
-ldr_status ldr_report_placement(const ldr_blueprint *blueprint, const ldr_placement *placement,
+ldr_status ldr_report_placement(const ldr_bound_outputs *bound, const ldr_placement *placement,
                                 bool peft, json_t *report, ldr_error *error) {
     ldr_arena scratch = {0};
-    ldr_status status = add_devices(&blueprint->manifest, placement, &scratch, report)
+    ldr_status status = add_devices(&bound->outputs, placement, &scratch, report)
                             ? LDR_OK
                             : ldr_out_of_memory(error);
-    if (status == LDR_OK && !ldr_is_split(&blueprint->manifest))
-        status = add_device_map(blueprint, placement, peft, &scratch, report, error);
+    if (status == LDR_OK && !ldr_is_split(&bound->outputs))
+        status = add_device_map(bound, placement, peft, &scratch, report, error);
     ldr_arena_free(&scratch);
     return status;
 }

@@ -9,26 +9,25 @@
 /* What moves as one: a rank; else a layer, or all that lies outside the layers; in raw, a tensor.
  */
 typedef struct units {
-    const ldr_manifest *manifest;
+    const ldr_outputs *outputs;
     size_t count;
     ldr_unit_total *totals;
-    uint64_t *budgets; /* one per room */
-    size_t *ends;      /* one per room */
+    uint64_t *limits; /* one per device */
+    size_t *ends;     /* one per device */
 } units;
 
-static size_t unit_of(const ldr_manifest *manifest, size_t output) {
-    if (ldr_is_split(manifest))
-        return manifest->rank < 0 ? (size_t)manifest->outputs[output].rank : 0;
-    return manifest->layout == LDR_LAYOUT_RAW ? output
-                                              : (size_t)(manifest->outputs[output].layer + 1);
+static size_t unit_of(const ldr_outputs *outputs, size_t output) {
+    if (ldr_is_split(outputs))
+        return outputs->rank < 0 ? (size_t)outputs->items[output].rank : 0;
+    return outputs->layout == LDR_LAYOUT_RAW ? output : (size_t)(outputs->items[output].layer + 1);
 }
 
-static size_t count_units(const ldr_blueprint *blueprint) {
-    const ldr_manifest *manifest = &blueprint->manifest;
-    if (ldr_is_split(manifest))
-        return manifest->rank < 0 ? (size_t)manifest->tp * (size_t)manifest->pp : 1;
-    return manifest->layout == LDR_LAYOUT_RAW ? manifest->count
-                                              : (size_t)blueprint->binding->schema.layers + 1;
+static size_t count_units(const ldr_bound_outputs *bound) {
+    const ldr_outputs *outputs = &bound->outputs;
+    if (ldr_is_split(outputs))
+        return outputs->rank < 0 ? (size_t)outputs->tp * (size_t)outputs->pp : 1;
+    return outputs->layout == LDR_LAYOUT_RAW ? outputs->count
+                                             : (size_t)bound->binding->schema.layers + 1;
 }
 
 static uint64_t room_for(const ldr_output *output) {
@@ -36,20 +35,20 @@ static uint64_t room_for(const ldr_output *output) {
 }
 
 /* The keys and values that one rank keeps for one layer. */
-static ldr_status cache_bytes(const ldr_blueprint *blueprint, const ldr_settings *settings,
+static ldr_status cache_bytes(const ldr_bound_outputs *bound, const ldr_settings *settings,
                               uint64_t *bytes, ldr_error *error) {
-    const ldr_schema *schema = &blueprint->binding->schema;
+    const ldr_schema *schema = &bound->binding->schema;
     *bytes = 0;
     if (settings->context == 0)
         return LDR_OK;
-    if (blueprint->manifest.layout == LDR_LAYOUT_RAW)
+    if (bound->outputs.layout == LDR_LAYOUT_RAW)
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "--context needs the model's dimensions, which the raw layout does not "
                         "know. State --reserve instead");
     int64_t shape[] = {2, settings->batch, settings->context,
                        LDR_MAX(schema->kv_heads / settings->tp, 1), schema->head_dim};
     uint64_t all;
-    if (!ldr_shape_bytes(blueprint->dtype, shape, LDR_COUNT(shape), bytes) ||
+    if (!ldr_shape_bytes(bound->dtype, shape, LDR_COUNT(shape), bytes) ||
         !ldr_multiply(*bytes, schema->layers * settings->tp, &all) || all > LDR_MAX_BYTES)
         return ldr_fail(error, LDR_ERROR_USAGE,
                         "the key/value cache of %" PRId64 " tokens in a batch of %" PRId64
@@ -59,9 +58,9 @@ static ldr_status cache_bytes(const ldr_blueprint *blueprint, const ldr_settings
 }
 
 static void total_units(units *all, uint64_t cache_per_layer) {
-    const ldr_output *outputs = all->manifest->outputs;
-    for (size_t i = 0; i < all->manifest->count; i++) {
-        ldr_unit_total *unit = &all->totals[unit_of(all->manifest, i) + 1];
+    const ldr_output *outputs = all->outputs->items;
+    for (size_t i = 0; i < all->outputs->count; i++) {
+        ldr_unit_total *unit = &all->totals[unit_of(all->outputs, i) + 1];
         unit->bytes += room_for(&outputs[i]);
         if (outputs[i].layer >= 0 && (i == 0 || outputs[i].layer != outputs[i - 1].layer ||
                                       outputs[i].rank != outputs[i - 1].rank))
@@ -83,21 +82,21 @@ static void append_need(ldr_error *error, ldr_unit_total from, ldr_unit_total to
 
 static ldr_status does_not_fit(const units *all, const ldr_placement *placement, ldr_error *error) {
     ldr_unit_total whole = all->totals[all->count];
-    uint64_t budget = 0;
-    for (size_t i = 0; i < placement->room_count; i++)
-        budget += LDR_MIN(placement->rooms[i].budget, LDR_MAX_BYTES / LDR_MAX_DEVICES);
+    uint64_t limit = 0;
+    for (size_t i = 0; i < placement->budget_count; i++)
+        limit += LDR_MIN(placement->budgets[i].available, LDR_MAX_BYTES / LDR_MAX_DEVICES);
     ldr_error_set(error, LDR_ERROR_MEMORY, "the model does not fit: it ");
     append_need(error, all->totals[0], whole);
     ldr_error_append(error,
-                     ", and there is room for %s (%" PRIu64 " bytes): ", ldr_size_text(budget).text,
-                     budget);
-    for (size_t i = 0; i < placement->room_count; i++)
+                     ", and there is room for %s (%" PRIu64 " bytes): ", ldr_size_text(limit).text,
+                     limit);
+    for (size_t i = 0; i < placement->budget_count; i++)
         ldr_error_append(error, "%s%s on %s", i ? ", " : "",
-                         ldr_size_text(placement->rooms[i].budget).text,
-                         ldr_device_text(placement->rooms[i].device).text);
-    if (whole.bytes + whole.reserve <= budget)
+                         ldr_size_text(placement->budgets[i].available).text,
+                         ldr_device_text(placement->budgets[i].device).text);
+    if (whole.bytes + whole.reserve <= limit)
         ldr_error_append(error, ". A layer, or the embedding with the head, cannot span devices");
-    bool has_host = placement->rooms[placement->room_count - 1].device == LDR_HOST;
+    bool has_host = placement->budgets[placement->budget_count - 1].device == LDR_HOST;
     ldr_error_append(error, ". Free some memory, lower --reserve or choose a smaller --dtype%s",
                      has_host ? "" : ", or allow host memory with --max-memory cpu=SIZE");
     return LDR_ERROR_MEMORY;
@@ -109,92 +108,92 @@ static ldr_status share_ranks(units *all, const ldr_placement *placement, size_t
         return ldr_fail(error, LDR_ERROR_MEMORY,
                         "tp %d and pp %d need %zu GPUs, one per rank, and %zu are available. Load "
                         "one rank with --rank, or all into host memory with --device cpu",
-                        all->manifest->tp, all->manifest->pp, all->count, gpus);
-    for (size_t i = 0; i < placement->room_count; i++)
+                        all->outputs->tp, all->outputs->pp, all->count, gpus);
+    for (size_t i = 0; i < placement->budget_count; i++)
         all->ends[i] = LDR_MIN(i + 1, all->count);
     for (size_t i = 0; i < all->count; i++) {
-        if (ldr_units_that_fit(&all->totals[i], 1, &all->budgets[i], 1) == 1)
+        if (ldr_units_that_fit(&all->totals[i], 1, &all->limits[i], 1) == 1)
             continue;
         ldr_error_set(error, LDR_ERROR_MEMORY, "rank %d does not fit: it ",
-                      all->manifest->rank < 0 ? (int)i : all->manifest->rank);
+                      all->outputs->rank < 0 ? (int)i : all->outputs->rank);
         append_need(error, all->totals[i], all->totals[i + 1]);
         ldr_error_append(error, ", and the budget of %s is %s (%" PRIu64 " bytes)",
-                         ldr_device_text(placement->rooms[i].device).text,
-                         ldr_size_text(all->budgets[i]).text, all->budgets[i]);
+                         ldr_device_text(placement->budgets[i].device).text,
+                         ldr_size_text(all->limits[i]).text, all->limits[i]);
         return LDR_ERROR_MEMORY;
     }
     return LDR_OK;
 }
 
 /* Nothing says how to run a raw model across devices, so it stays on one if it can. */
-static bool keep_together(units *all, size_t gpus, size_t rooms) {
+static bool keep_together(units *all, size_t gpus, size_t budgets) {
     size_t largest = 0;
     for (size_t i = 1; i < gpus; i++)
-        if (all->budgets[i] > all->budgets[largest])
+        if (all->limits[i] > all->limits[largest])
             largest = i;
-    for (size_t i = 0; i < rooms; i++)
+    for (size_t i = 0; i < budgets; i++)
         all->ends[i] = i < largest ? 0 : all->count;
-    return ldr_units_that_fit(all->totals, all->count, &all->budgets[largest], 1) == all->count;
+    return ldr_units_that_fit(all->totals, all->count, &all->limits[largest], 1) == all->count;
 }
 
 static ldr_status share_units(units *all, const ldr_placement *placement, ldr_error *error) {
-    size_t rooms = placement->room_count;
-    size_t gpus = rooms - (placement->rooms[rooms - 1].device == LDR_HOST);
-    for (size_t i = 0; i < rooms; i++)
-        all->budgets[i] = placement->rooms[i].budget;
-    if (gpus > 0 && ldr_is_split(all->manifest))
+    size_t budgets = placement->budget_count;
+    size_t gpus = budgets - (placement->budgets[budgets - 1].device == LDR_HOST);
+    for (size_t i = 0; i < budgets; i++)
+        all->limits[i] = placement->budgets[i].available;
+    if (gpus > 0 && ldr_is_split(all->outputs))
         return share_ranks(all, placement, gpus, error);
-    if (all->manifest->layout == LDR_LAYOUT_RAW && keep_together(all, gpus, rooms))
+    if (all->outputs->layout == LDR_LAYOUT_RAW && keep_together(all, gpus, budgets))
         return LDR_OK;
-    if (ldr_units_that_fit(all->totals, all->count, all->budgets, rooms) < all->count)
+    if (ldr_units_that_fit(all->totals, all->count, all->limits, budgets) < all->count)
         return does_not_fit(all, placement, error);
-    all->ends[rooms - 1] = all->count;
-    ldr_balance(all->totals, ldr_units_that_fit(all->totals, all->count, all->budgets, gpus),
-                all->budgets, gpus, all->ends);
+    all->ends[budgets - 1] = all->count;
+    ldr_balance(all->totals, ldr_units_that_fit(all->totals, all->count, all->limits, gpus),
+                all->limits, gpus, all->ends);
     return LDR_OK;
 }
 
-static void assign_spots(const units *all, ldr_placement *placement) {
-    for (size_t i = 0; i < placement->room_count; i++) {
+static void assign_locations(const units *all, ldr_placement *placement) {
+    for (size_t i = 0; i < placement->budget_count; i++) {
         uint64_t cache =
             all->totals[all->ends[i]].reserve - all->totals[i ? all->ends[i - 1] : 0].reserve;
-        placement->rooms[i].reserve += cache;
-        placement->rooms[i].budget -= cache;
+        placement->budgets[i].reserve += cache;
+        placement->budgets[i].available -= cache;
     }
-    for (size_t i = 0, home = 0; i < all->manifest->count; i++) {
-        const ldr_output *output = &all->manifest->outputs[i];
+    for (size_t i = 0, home = 0; i < all->outputs->count; i++) {
+        const ldr_output *output = &all->outputs->items[i];
         if (output->alias_of != LDR_NO_ALIAS) {
-            placement->spots[i] = placement->spots[output->alias_of];
+            placement->locations[i] = placement->locations[output->alias_of];
             continue;
         }
-        size_t unit = unit_of(all->manifest, i);
+        size_t unit = unit_of(all->outputs, i);
         if (unit == 0)
             home = 0;
         while (unit >= all->ends[home])
             home++;
-        ldr_room *room = &placement->rooms[home];
-        placement->spots[i] = (ldr_spot){home, room->allocated};
-        room->bytes += output->bytes;
-        room->allocated += room_for(output);
+        ldr_budget *budget = &placement->budgets[home];
+        placement->locations[i] = (ldr_location){home, budget->allocated};
+        budget->bytes += output->bytes;
+        budget->allocated += room_for(output);
     }
 }
 
-ldr_status ldr_place(const ldr_blueprint *blueprint, const ldr_settings *settings,
+ldr_status ldr_place(const ldr_bound_outputs *bound, const ldr_settings *settings,
                      ldr_placement *placement, ldr_error *error) {
     uint64_t cache_per_layer;
-    LDR_TRY(cache_bytes(blueprint, settings, &cache_per_layer, error));
+    LDR_TRY(cache_bytes(bound, settings, &cache_per_layer, error));
     ldr_arena scratch = {0};
-    units all = {.manifest = &blueprint->manifest, .count = count_units(blueprint)};
+    units all = {.outputs = &bound->outputs, .count = count_units(bound)};
     all.totals = LDR_NEW(&scratch, ldr_unit_total, all.count + 1);
-    all.budgets = LDR_NEW(&scratch, uint64_t, placement->room_count);
-    all.ends = LDR_NEW(&scratch, size_t, placement->room_count);
-    ldr_status status = all.totals && all.budgets && all.ends ? LDR_OK : ldr_out_of_memory(error);
+    all.limits = LDR_NEW(&scratch, uint64_t, placement->budget_count);
+    all.ends = LDR_NEW(&scratch, size_t, placement->budget_count);
+    ldr_status status = all.totals && all.limits && all.ends ? LDR_OK : ldr_out_of_memory(error);
     if (status == LDR_OK) {
         total_units(&all, cache_per_layer);
         status = share_units(&all, placement, error);
     }
     if (status == LDR_OK)
-        assign_spots(&all, placement);
+        assign_locations(&all, placement);
     ldr_arena_free(&scratch);
     return status;
 }

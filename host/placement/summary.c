@@ -144,23 +144,23 @@ static uint64_t elements_of(const ldr_stored *stored) {
     return elements;
 }
 
-static uint64_t pack_elements(const ldr_pack *pack, int tp) {
+static uint64_t pack_elements(const ldr_layout_tensor *pack, int tp) {
     ldr_extent extent = ldr_pack_extent(pack, tp);
     return (uint64_t)extent.rows * (uint64_t)extent.columns;
 }
 
-static ldr_status count_pack(table *all, const ldr_binding *binding, const ldr_pack *pack,
+static ldr_status count_pack(table *all, const ldr_binding *binding, const ldr_layout_tensor *pack,
                              ldr_error *error) {
     const ldr_schema *schema = &binding->schema;
     const ldr_origin *origin = ldr_origin_of(binding, pack->members[0]);
-    const ldr_change *change = origin->edit ? origin->edit->change : NULL;
+    const ldr_lora_delta *change = origin->edit ? origin->edit->change : NULL;
     bool invent = schema->variant->modules.count == 0;
     /* peft trains a bias where it is, and a saved module as a copy beside the original. */
     bool trained = change && change->replacement_is_trained;
     bool copied = trained && !ldr_ends_with(pack->name, ".bias");
     bool frozen = origin->count > 0 && origin->holdings[0].stored->frozen;
     parameter counted = {pack->name, pack_elements(pack, 1), pack_elements(pack, all->settings->tp),
-                         ldr_slab_stage(schema, pack->members[0], all->settings->pp),
+                         ldr_weight_stage(schema, pack->members[0], all->settings->pp),
                          binding->adapter ? trained && !copied : !frozen};
     ldr_dtype dtype = all->settings->dtype ? all->settings->dtype : origin->dtype;
     LDR_TRY(count_parameter(all, counted, dtype, schema->tied && pack->members[0] == schema->head,
@@ -180,13 +180,13 @@ static ldr_status count_pack(table *all, const ldr_binding *binding, const ldr_p
     return LDR_OK;
 }
 
-static ldr_status count_raw(table *all, const ldr_blueprint *blueprint, ldr_error *error) {
+static ldr_status count_raw(table *all, const ldr_bound_outputs *bound, ldr_error *error) {
     /* Two names for one parameter share their pieces. */
     ldr_map seen = {0};
     ldr_status status = LDR_OK;
-    for (size_t i = 0; status == LDR_OK && i < blueprint->manifest.count; i++) {
-        const ldr_stored *stored = blueprint->recipes[i].stored;
-        const ldr_output *output = &blueprint->manifest.outputs[i];
+    for (size_t i = 0; status == LDR_OK && i < bound->outputs.count; i++) {
+        const ldr_stored *stored = bound->made_of[i].stored;
+        const ldr_output *output = &bound->outputs.items[i];
         const char *key = ldr_arena_format(&all->arena, "%p", (const void *)stored->pieces);
         bool repeat = key && stored->piece_count > 0 && ldr_map_get(&seen, key, 0);
         parameter counted = {output->name, elements_of(stored), elements_of(stored), 0,
@@ -199,13 +199,13 @@ static ldr_status count_raw(table *all, const ldr_blueprint *blueprint, ldr_erro
     return status;
 }
 
-static ldr_status fill_table(table *all, const ldr_blueprint *blueprint, ldr_error *error) {
-    const ldr_binding *binding = blueprint->binding;
+static ldr_status fill_table(table *all, const ldr_bound_outputs *bound, ldr_error *error) {
+    const ldr_binding *binding = bound->binding;
     if (binding->plugin)
         LDR_TRY(ldr_schema_expand(&binding->schema, binding->schema.variant->modules, add_module,
                                   all, error));
     else
-        LDR_TRY(count_raw(all, blueprint, error));
+        LDR_TRY(count_raw(all, bound, error));
     for (size_t i = 0; i < binding->hf.count; i++)
         LDR_TRY(count_pack(all, binding, &binding->hf.packs[i], error));
     if (all->other.params > 0 &&
@@ -252,13 +252,13 @@ static json_t *table_json(const table *all) {
                      rows);
 }
 
-ldr_status ldr_summarise(const ldr_blueprint *blueprint, const ldr_settings *settings,
+ldr_status ldr_summarise(const ldr_bound_outputs *bound, const ldr_settings *settings,
                          json_t **summary, ldr_error *error) {
     int64_t zero3 = settings->zero3;
     if (zero3 == 0 && settings->tp * settings->pp == 1)
-        zero3 = blueprint->binding->checkpoint->zero3_ranks;
+        zero3 = bound->binding->checkpoint->zero3_ranks;
     table all = {.settings = settings, .zero3 = (uint64_t)LDR_MAX(zero3, 1)};
-    ldr_status status = fill_table(&all, blueprint, error);
+    ldr_status status = fill_table(&all, bound, error);
     *summary = status == LDR_OK ? table_json(&all) : NULL;
     if (status == LDR_OK && !*summary)
         status = ldr_out_of_memory(error);

@@ -4,7 +4,7 @@
 
 #include "host/plan/bound_outputs.h"
 
-ldr_status ldr_summarise(const ldr_blueprint *blueprint, const ldr_settings *settings,
+ldr_status ldr_summarise(const ldr_bound_outputs *bound, const ldr_settings *settings,
                          json_t **summary, ldr_error *error);
 
 #endif

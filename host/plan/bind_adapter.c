@@ -2,8 +2,8 @@
 #include "host/base/text.h"
 #include "host/plan/binding.h"
 
-static ldr_status check_factors(const ldr_edit *edit, ldr_error *error) {
-    const ldr_change *change = edit->change;
+static ldr_status check_factors(const ldr_bound_delta *edit, ldr_error *error) {
+    const ldr_lora_delta *change = edit->change;
     ldr_extent extent = ldr_pack_extent(edit->pack, 1);
     int64_t outputs = edit->outputs_are_columns ? extent.columns : extent.rows;
     int64_t inputs = edit->outputs_are_columns ? extent.rows : extent.columns;
@@ -27,10 +27,10 @@ static ldr_status check_factors(const ldr_edit *edit, ldr_error *error) {
                     (long long)inputs, (long long)outputs);
 }
 
-static ldr_status add_edit(ldr_binding *binding, const ldr_pack *pack, const ldr_change *change,
-                           ldr_error *error) {
-    ldr_edit *edit = &binding->edits[binding->edit_count++];
-    *edit = (ldr_edit){change, pack, change->embedding};
+static ldr_status add_edit(ldr_binding *binding, const ldr_layout_tensor *pack,
+                           const ldr_lora_delta *change, ldr_error *error) {
+    ldr_bound_delta *edit = &binding->edits[binding->edit_count++];
+    *edit = (ldr_bound_delta){change, pack, change->embedding};
     if (change->a)
         LDR_TRY(check_factors(edit, error));
     for (size_t i = 0; i < pack->count; i++)
@@ -45,12 +45,12 @@ static ldr_status add_edit(ldr_binding *binding, const ldr_pack *pack, const ldr
 static ldr_status settle_tie(ldr_binding *binding, ldr_error *error) {
     ldr_origin *ends[] = {ldr_origin_of(binding, binding->schema.embedding),
                           ldr_origin_of(binding, binding->schema.head)};
-    static const ldr_change none = {0};
-    const ldr_change *changes[2];
+    static const ldr_lora_delta none = {0};
+    const ldr_lora_delta *changes[2];
     for (int i = 0; i < 2; i++)
         changes[i] = ends[i]->edit ? ends[i]->edit->change : &none;
     for (int i = 0; i < 2; i++) {
-        const ldr_change *change = changes[i];
+        const ldr_lora_delta *change = changes[i];
         ldr_origin *other = ends[!i];
         if (change->replacement && !change->replacement_is_trained && !changes[!i]->replacement)
             *other = (ldr_origin){ends[i]->holdings, ends[i]->count, ends[i]->dtype, other->edit};
@@ -70,7 +70,7 @@ static ldr_status settle_tie(ldr_binding *binding, ldr_error *error) {
  * fan_in_fan_out wherever it applies. Elsewhere peft ignores it, with a warning too. */
 static void check_orientation(const ldr_binding *binding, const ldr_warnings *warnings) {
     for (size_t i = 0; i < binding->edit_count; i++) {
-        const ldr_edit *edit = &binding->edits[i];
+        const ldr_bound_delta *edit = &binding->edits[i];
         if (edit->change->transposed && !edit->change->embedding && !edit->pack->transposed) {
             ldr_warn(warnings, "the adapter's fan_in_fan_out is ignored for %s, which is [out, in]",
                      edit->pack->name);
@@ -82,13 +82,13 @@ static void check_orientation(const ldr_binding *binding, const ldr_warnings *wa
 ldr_status ldr_bind_adapter(ldr_binding *binding, const ldr_warnings *warnings, ldr_error *error) {
     const ldr_adapter *adapter = binding->adapter;
     bool *used = LDR_NEW(&binding->arena, bool, adapter->changes.count);
-    binding->edits = LDR_NEW(&binding->arena, ldr_edit, binding->hf.count);
+    binding->edits = LDR_NEW(&binding->arena, ldr_bound_delta, binding->hf.count);
     if (!used || !binding->edits)
         return ldr_out_of_memory(error);
     for (size_t i = 0; i < binding->hf.count; i++) {
-        const ldr_pack *pack = &binding->hf.packs[i];
+        const ldr_layout_tensor *pack = &binding->hf.packs[i];
         const ldr_alias *alias;
-        const ldr_change *change =
+        const ldr_lora_delta *change =
             ldr_find_source(&binding->schema, &binding->changed_names, pack->members[0], 0, &alias);
         /* Rows that an alias reorders are not in the hf order that an update is defined in. */
         if (!change || (alias && alias->flags))

@@ -1,4 +1,4 @@
-/* Matches a checkpoint's tensors to the slabs, in whatever layout and split it was stored. */
+/* Matches a checkpoint's tensors to the weights, in whatever layout and split it was stored. */
 #include "host/base/text.h"
 #include "host/plan/binding.h"
 
@@ -29,13 +29,13 @@ static const char *finish_names(name_list *list) {
     return list->text.message;
 }
 
-static bool has_shape(const ldr_stored *stored, const ldr_pack *pack, int tp) {
+static bool has_shape(const ldr_stored *stored, const ldr_layout_tensor *pack, int tp) {
     int64_t shape[2];
     int ndim = ldr_pack_shape(pack, tp, shape);
     return stored->ndim == ndim && memcmp(stored->shape, shape, ndim * sizeof *shape) == 0;
 }
 
-static ldr_status check_stored(const ldr_pack *pack, const ldr_stored *stored, int tp,
+static ldr_status check_stored(const ldr_layout_tensor *pack, const ldr_stored *stored, int tp,
                                ldr_error *error) {
     if (stored->ndim == 1 && stored->shape[0] == 0)
         return ldr_fail(error, LDR_ERROR_MODEL,
@@ -65,26 +65,26 @@ static ldr_status check_stored(const ldr_pack *pack, const ldr_stored *stored, i
 }
 
 /* `seated` is the pack whose geometry the stored tensor has, which may split another way. */
-static ldr_status add_holdings(ldr_binding *binding, const ldr_pack *pack, const ldr_pack *seated,
-                               const ldr_stored *stored, ldr_position position, bool paired,
-                               ldr_error *error) {
+static ldr_status add_holdings(ldr_binding *binding, const ldr_layout_tensor *pack,
+                               const ldr_layout_tensor *seated, const ldr_stored *stored,
+                               ldr_position position, bool paired, ldr_error *error) {
     LDR_TRY(check_stored(seated, stored, position.count, error));
     for (size_t i = 0; i < pack->count; i++) {
-        const ldr_slab *slab = pack->members[i];
-        ldr_origin *origin = ldr_origin_of(binding, slab);
-        ldr_holding holding = {stored, ldr_seat_of(seated, i, position), pack->transposed,
-                               paired ? slab->rows / slab->groups : 0};
-        if (paired && (holding.paired_rows % 2 != 0 || slab->split == LDR_SPLIT_COLUMNS ||
+        const ldr_weight *weight = pack->members[i];
+        ldr_origin *origin = ldr_origin_of(binding, weight);
+        ldr_stored_slice holding = {stored, ldr_slice_of(seated, i, position), pack->transposed,
+                                    paired ? weight->rows / weight->groups : 0};
+        if (paired && (holding.paired_rows % 2 != 0 || weight->split == LDR_SPLIT_COLUMNS ||
                        holding.seat.run_rows % holding.paired_rows != 0))
             return ldr_fail(error, LDR_ERROR_MODEL, "%s: the rows of %s do not form pairs by head",
                             stored->file, stored->name);
         if (position.index == 0)
-            *origin = (ldr_origin){LDR_NEW(&binding->arena, ldr_holding, position.count), 0,
+            *origin = (ldr_origin){LDR_NEW(&binding->arena, ldr_stored_slice, position.count), 0,
                                    stored->dtype, origin->edit};
         if (!origin->holdings)
             return ldr_out_of_memory(error);
         /* Of the ranks that hold the same rectangle, the first is read. */
-        const ldr_seat *last = origin->count ? &origin->holdings[origin->count - 1].seat : NULL;
+        const ldr_slice *last = origin->count ? &origin->holdings[origin->count - 1].seat : NULL;
         if (!last || last->row != holding.seat.row || last->column != holding.seat.column)
             origin->holdings[origin->count++] = holding;
         if (origin->dtype != stored->dtype)
@@ -93,29 +93,30 @@ static ldr_status add_holdings(ldr_binding *binding, const ldr_pack *pack, const
     return LDR_OK;
 }
 
-ldr_status ldr_hold(ldr_binding *binding, const ldr_pack *pack, const ldr_stored *stored,
+ldr_status ldr_hold(ldr_binding *binding, const ldr_layout_tensor *pack, const ldr_stored *stored,
                     ldr_position position, bool paired, ldr_error *error) {
     return add_holdings(binding, pack, pack, stored, position, paired, error);
 }
 
 /* Shards that do not say how they were cut: the shape shows it. */
-static ldr_status hold_slice(ldr_binding *binding, const ldr_pack *pack, const ldr_stored *stored,
-                             ldr_position position, bool paired, ldr_error *error) {
-    ldr_slab slab = *pack->members[0];
-    const ldr_slab *member = &slab;
-    ldr_pack seated = {pack->name, &member, 1, pack->transposed, false};
+static ldr_status hold_slice(ldr_binding *binding, const ldr_layout_tensor *pack,
+                             const ldr_stored *stored, ldr_position position, bool paired,
+                             ldr_error *error) {
+    ldr_weight weight = *pack->members[0];
+    const ldr_weight *member = &weight;
+    ldr_layout_tensor seated = {pack->name, &member, 1, pack->transposed, false};
     const ldr_origin *origin = ldr_origin_of(binding, pack->members[0]);
     const ldr_stored *first = position.index ? origin->holdings[0].stored : stored;
     bool splits = true;
     for (size_t i = 0; i < pack->count; i++)
-        splits &= ldr_slab_splits(pack->members[i], position.count);
+        splits &= ldr_weight_splits(pack->members[i], position.count);
     if (splits && (pack->count > 1 || has_shape(first, pack, position.count)))
         return ldr_hold(binding, pack, stored, position, paired, error);
     const uint32_t candidates[] = {LDR_SPLIT_NONE, LDR_SPLIT_ROWS, LDR_SPLIT_COLUMNS};
     for (size_t i = 0; pack->count == 1 && i < LDR_COUNT(candidates); i++) {
-        slab.split = candidates[i];
-        slab.groups = slab.split == LDR_SPLIT_COLUMNS ? slab.columns : slab.rows;
-        if (ldr_slab_splits(&slab, position.count) && has_shape(first, &seated, position.count))
+        weight.split = candidates[i];
+        weight.groups = weight.split == LDR_SPLIT_COLUMNS ? weight.columns : weight.rows;
+        if (ldr_weight_splits(&weight, position.count) && has_shape(first, &seated, position.count))
             return add_holdings(binding, pack, &seated, stored, position, paired, error);
     }
     int64_t shape[2];
@@ -127,27 +128,27 @@ static ldr_status hold_slice(ldr_binding *binding, const ldr_pack *pack, const l
                     position.count, ldr_shape_text(shape, ndim).text);
 }
 
-static const ldr_stored *find_pack(const matcher *match, const ldr_pack *pack, int position,
-                                   const ldr_alias **alias) {
+static const ldr_stored *find_pack(const matcher *match, const ldr_layout_tensor *pack,
+                                   int position, const ldr_alias **alias) {
     const ldr_binding *binding = match->binding;
-    const ldr_slab *slab = pack->members[0];
-    int shard = ldr_slab_stage(&binding->schema, slab, match->pp) * match->tp + position;
+    const ldr_weight *weight = pack->members[0];
+    int shard = ldr_weight_stage(&binding->schema, weight, match->pp) * match->tp + position;
     *alias = NULL;
     if (match->layout == LDR_LAYOUT_HF)
-        return ldr_find_source(&binding->schema, &binding->stored_names, slab, shard, alias);
+        return ldr_find_source(&binding->schema, &binding->stored_names, weight, shard, alias);
     return ldr_names_find(&binding->stored_names, pack->name, shard);
 }
 
-static bool is_replaced(const ldr_binding *binding, const ldr_slab *slab) {
+static bool is_replaced(const ldr_binding *binding, const ldr_weight *weight) {
     const ldr_alias *alias;
-    const ldr_change *change =
-        slab && slab->source
-            ? ldr_find_source(&binding->schema, &binding->changed_names, slab, 0, &alias)
+    const ldr_lora_delta *change =
+        weight && weight->source
+            ? ldr_find_source(&binding->schema, &binding->changed_names, weight, 0, &alias)
             : NULL;
     return change && change->replacement;
 }
 
-static void note_missing(matcher *match, const ldr_pack *pack, const ldr_alias *alias) {
+static void note_missing(matcher *match, const ldr_layout_tensor *pack, const ldr_alias *alias) {
     const ldr_schema *schema = &match->binding->schema;
     char name[LDR_MAX_NAME_BYTES];
     ldr_scope scope = schema->scope;
@@ -159,7 +160,8 @@ static void note_missing(matcher *match, const ldr_pack *pack, const ldr_alias *
 }
 
 /* With `skipped`, the stored tensors are only accounted for. */
-static ldr_status match_pack(matcher *match, const ldr_pack *pack, bool skipped, ldr_error *error) {
+static ldr_status match_pack(matcher *match, const ldr_layout_tensor *pack, bool skipped,
+                             ldr_error *error) {
     ldr_binding *binding = match->binding;
     for (int index = 0; index < match->tp; index++) {
         const ldr_alias *alias;
@@ -181,17 +183,17 @@ static ldr_status match_pack(matcher *match, const ldr_pack *pack, bool skipped,
     return LDR_OK;
 }
 
-static bool is_stored(const matcher *match, const ldr_packing *packing, const ldr_slab *slab) {
+static bool is_stored(const matcher *match, const ldr_packing *packing, const ldr_weight *weight) {
     const ldr_alias *alias;
     for (size_t i = 0; i < packing->count; i++)
-        if (packing->packs[i].members[0] == slab)
+        if (packing->packs[i].members[0] == weight)
             return find_pack(match, &packing->packs[i], 0, &alias) != NULL;
     return false;
 }
 
 /* The one of two tied matrices that takes the other's values; NULL if each has its own. */
-static const ldr_slab *find_follower(const matcher *match, const ldr_packing *packing,
-                                     bool exported_tied) {
+static const ldr_weight *find_follower(const matcher *match, const ldr_packing *packing,
+                                       bool exported_tied) {
     const ldr_schema *schema = &match->binding->schema;
     if (!schema->tied)
         return NULL;
@@ -210,20 +212,20 @@ static ldr_status match_packs(matcher *match, ldr_error *error) {
     if (match->layout != LDR_LAYOUT_HF)
         LDR_TRY(ldr_packing_build(schema, match->layout, exported_tied, &binding->arena, &packing,
                                   error));
-    const ldr_slab *follower = find_follower(match, &packing, exported_tied);
-    const ldr_slab *leader = follower == schema->head ? schema->embedding : schema->head;
+    const ldr_weight *follower = find_follower(match, &packing, exported_tied);
+    const ldr_weight *leader = follower == schema->head ? schema->embedding : schema->head;
     /* An adapter with a larger vocabulary replaces matrices that no longer have the right size. */
     bool leader_needed = follower && !is_replaced(binding, follower);
     for (size_t i = 0; i < packing.count; i++) {
-        const ldr_pack *pack = &packing.packs[i];
-        const ldr_slab *slab = pack->members[0];
+        const ldr_layout_tensor *pack = &packing.packs[i];
+        const ldr_weight *weight = pack->members[0];
         const ldr_alias *alias;
         const ldr_stored *stored = find_pack(match, pack, 0, &alias);
-        bool resized = pack->count == 1 && is_replaced(binding, slab) &&
-                       !(slab == leader && leader_needed && stored &&
+        bool resized = pack->count == 1 && is_replaced(binding, weight) &&
+                       !(weight == leader && leader_needed && stored &&
                          (match->binding->checkpoint->sharding == LDR_EVEN_SLICES ||
                           has_shape(stored, pack, match->tp)));
-        LDR_TRY(match_pack(match, pack, slab == follower || resized, error));
+        LDR_TRY(match_pack(match, pack, weight == follower || resized, error));
     }
     if (follower)
         *ldr_origin_of(binding, follower) = *ldr_origin_of(binding, leader);

@@ -21,13 +21,14 @@ static ldr_status index_adapter(ldr_binding *binding, ldr_error *error) {
     const ldr_schema *schema = &binding->schema;
     binding->changed_names.base_prefix = schema->variant->base_prefix;
     for (size_t i = 0; i < binding->adapter->changes.count; i++) {
-        const ldr_change *change = &binding->adapter->changes.items[i];
+        const ldr_lora_delta *change = &binding->adapter->changes.items[i];
         LDR_TRY(ldr_names_add(&binding->changed_names, change->name, 0, change, error));
     }
     const ldr_alias *alias;
-    const ldr_change *change = schema->embedding ? ldr_find_source(schema, &binding->changed_names,
-                                                                   schema->embedding, 0, &alias)
-                                                 : NULL;
+    const ldr_lora_delta *change =
+        schema->embedding
+            ? ldr_find_source(schema, &binding->changed_names, schema->embedding, 0, &alias)
+            : NULL;
     const ldr_stored *embedding = change ? change->replacement : NULL;
     if (!embedding || embedding->ndim != 2 || embedding->shape[0] == schema->vocab)
         return LDR_OK;
@@ -45,14 +46,14 @@ static void assume_weights(ldr_binding *binding) {
     if (!name)
         name = json_string_value(json_object_get(schema->scope.config, "torch_dtype"));
     ldr_dtype dtype = name ? ldr_dtype_from_torch(name) : LDR_DTYPE_NONE;
-    for (size_t i = 0; i < schema->slabs.count; i++)
+    for (size_t i = 0; i < schema->weights.count; i++)
         binding->origins[i].dtype = ldr_dtype_castable(dtype) ? dtype : LDR_F32;
     binding->tied = schema->tied && !(schema->variant->flags & LDR_VARIANT_STORES_TIED_HEAD);
 }
 
 static void type_zeros(ldr_binding *binding) {
-    for (size_t i = 0; i < binding->schema.slabs.count; i++)
-        if (!binding->schema.slabs.items[i].source)
+    for (size_t i = 0; i < binding->schema.weights.count; i++)
+        if (!binding->schema.weights.items[i].source)
             binding->origins[i] =
                 (ldr_origin){.dtype = i ? binding->origins[i - 1].dtype : LDR_F32};
 }
@@ -71,7 +72,7 @@ ldr_status ldr_bind(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter
         LDR_TRY(index_adapter(binding, error));
     LDR_TRY(ldr_packing_build(&binding->schema, LDR_LAYOUT_HF, false, &binding->arena, &binding->hf,
                               error));
-    binding->origins = LDR_NEW(&binding->arena, ldr_origin, binding->schema.slabs.count);
+    binding->origins = LDR_NEW(&binding->arena, ldr_origin, binding->schema.weights.count);
     if (!binding->origins)
         return ldr_out_of_memory(error);
     if (checkpoint->format)
@@ -94,18 +95,18 @@ void ldr_binding_free(ldr_binding *binding) {
     ldr_arena_free(&binding->arena);
 }
 
-const void *ldr_find_source(const ldr_schema *schema, const ldr_names *names, const ldr_slab *slab,
-                            int shard, const ldr_alias **alias) {
-    const void *entry = ldr_names_find(names, slab->source, shard);
+const void *ldr_find_source(const ldr_schema *schema, const ldr_names *names,
+                            const ldr_weight *weight, int shard, const ldr_alias **alias) {
+    const void *entry = ldr_names_find(names, weight->source, shard);
     ldr_table aliases = schema->variant->aliases;
     *alias = NULL;
     for (uint32_t i = 0; !entry && i < aliases.count; i++) {
         const ldr_alias *row = &LDR_ROWS(ldr_alias, aliases)[i];
-        if (!ldr_equal(row->source, slab->part->source))
+        if (!ldr_equal(row->source, weight->part->source))
             continue;
         char name[LDR_MAX_NAME_BYTES];
         ldr_scope scope = schema->scope;
-        memcpy(scope.indices, slab->indices, sizeof scope.indices);
+        memcpy(scope.indices, weight->indices, sizeof scope.indices);
         if (ldr_expand_pattern(row->stored, strlen(row->stored), &scope, name, NULL) == LDR_OK)
             entry = ldr_names_find(names, name, shard);
         *alias = row;

@@ -9,37 +9,37 @@ static ldr_dtype cast(ldr_dtype stored, ldr_dtype wanted) {
     return wanted != LDR_DTYPE_NONE && ldr_dtype_castable(stored) ? wanted : stored;
 }
 
-static ldr_status reserve(ldr_blueprint *blueprint, size_t count, ldr_error *error) {
+static ldr_status reserve(ldr_bound_outputs *bound, size_t count, ldr_error *error) {
     if (count > MAX_OUTPUTS)
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "one process can hold %d tensors, and this load has %zu. Load it by rank",
                         MAX_OUTPUTS, count);
-    blueprint->manifest.outputs = LDR_NEW(&blueprint->arena, ldr_output, count);
-    blueprint->recipes = LDR_NEW(&blueprint->arena, ldr_recipe, count);
-    blueprint->manifest.count = blueprint->bytes = 0;
-    return blueprint->manifest.outputs && blueprint->recipes ? LDR_OK : ldr_out_of_memory(error);
+    bound->outputs.items = LDR_NEW(&bound->arena, ldr_output, count);
+    bound->made_of = LDR_NEW(&bound->arena, ldr_output_source, count);
+    bound->outputs.count = bound->bytes = 0;
+    return bound->outputs.items && bound->made_of ? LDR_OK : ldr_out_of_memory(error);
 }
 
-static ldr_status add_output(ldr_blueprint *blueprint, ldr_output output, ldr_recipe recipe,
+static ldr_status add_output(ldr_bound_outputs *bound, ldr_output output, ldr_output_source made_of,
                              ldr_error *error) {
     if (!output.name || !output.shape)
         return ldr_out_of_memory(error);
     bool fits = ldr_shape_bytes(output.dtype, output.shape, output.ndim, &output.bytes);
     if (fits && output.alias_of == LDR_NO_ALIAS)
-        blueprint->bytes += output.bytes;
-    if (!fits || blueprint->bytes > LDR_MAX_BYTES)
+        bound->bytes += output.bytes;
+    if (!fits || bound->bytes > LDR_MAX_BYTES)
         return ldr_fail(error, LDR_ERROR_MODEL, "with %s, the model is larger than any memory",
                         output.name);
-    blueprint->recipes[blueprint->manifest.count] = recipe;
-    blueprint->manifest.outputs[blueprint->manifest.count++] = output;
+    bound->made_of[bound->outputs.count] = made_of;
+    bound->outputs.items[bound->outputs.count++] = output;
     return LDR_OK;
 }
 
-static ldr_status list_raw(ldr_blueprint *blueprint, const ldr_settings *settings,
+static ldr_status list_raw(ldr_bound_outputs *bound, const ldr_settings *settings,
                            ldr_error *error) {
     static const int64_t no_axes[1];
-    const ldr_checkpoint *checkpoint = blueprint->binding->checkpoint;
-    LDR_TRY(reserve(blueprint, checkpoint->tensors.count, error));
+    const ldr_checkpoint *checkpoint = bound->binding->checkpoint;
+    LDR_TRY(reserve(bound, checkpoint->tensors.count, error));
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
         const ldr_stored *stored = &checkpoint->tensors.items[i];
         ldr_output output = {
@@ -54,24 +54,24 @@ static ldr_status list_raw(ldr_blueprint *blueprint, const ldr_settings *setting
         };
         /* Shards repeat each name, so they count as positions in a list. */
         if (checkpoint->shard_count > 1)
-            output.name = ldr_arena_format(&blueprint->arena, "%d.%s", stored->shard, stored->name);
-        LDR_TRY(add_output(blueprint, output, (ldr_recipe){.stored = stored}, error));
+            output.name = ldr_arena_format(&bound->arena, "%d.%s", stored->shard, stored->name);
+        LDR_TRY(add_output(bound, output, (ldr_output_source){.stored = stored}, error));
     }
     /* Beside names that it does not describe, a configuration would keep an export from loading. */
     ldr_layout stored_layout = checkpoint->exported.layout;
     if (checkpoint->shard_count == 1 && stored_layout != LDR_LAYOUT_FUSED &&
         stored_layout != LDR_LAYOUT_PARTS)
-        blueprint->manifest.config = json_incref(checkpoint->config);
+        bound->outputs.config = json_incref(checkpoint->config);
     if (!checkpoint->weights_prefix[0]) {
-        blueprint->manifest.probes = json_incref(checkpoint->exported.probes);
+        bound->outputs.probes = json_incref(checkpoint->exported.probes);
         return LDR_OK;
     }
-    blueprint->manifest.probes = json_pack("{s:s}", "nested", checkpoint->weights_prefix);
-    return blueprint->manifest.probes ? LDR_OK : ldr_out_of_memory(error);
+    bound->outputs.probes = json_pack("{s:s}", "nested", checkpoint->weights_prefix);
+    return bound->outputs.probes ? LDR_OK : ldr_out_of_memory(error);
 }
 
-static ldr_status choose_dtype(const ldr_binding *binding, const ldr_pack *pack, ldr_dtype wanted,
-                               ldr_dtype *dtype, ldr_error *error) {
+static ldr_status choose_dtype(const ldr_binding *binding, const ldr_layout_tensor *pack,
+                               ldr_dtype wanted, ldr_dtype *dtype, ldr_error *error) {
     *dtype = ldr_origin_of(binding, pack->members[0])->dtype;
     bool mixed = false;
     for (size_t i = 0; i < pack->count; i++) {
@@ -88,111 +88,110 @@ static ldr_status choose_dtype(const ldr_binding *binding, const ldr_pack *pack,
     return LDR_OK;
 }
 
-static int split_axis_of(const ldr_pack *pack) {
+static int split_axis_of(const ldr_layout_tensor *pack) {
     for (size_t i = 0; i < pack->count; i++)
         if (pack->members[i]->split != LDR_SPLIT_NONE)
             return (pack->members[i]->split == LDR_SPLIT_COLUMNS) != pack->transposed;
     return -1;
 }
 
-static ldr_status list_rank(ldr_blueprint *blueprint, const ldr_packing *packing,
+static ldr_status list_rank(ldr_bound_outputs *bound, const ldr_packing *packing,
                             const ldr_settings *settings, int rank, ldr_error *error) {
-    const ldr_binding *binding = blueprint->binding;
+    const ldr_binding *binding = bound->binding;
     const ldr_schema *schema = &binding->schema;
     ldr_position position = {rank % settings->tp, settings->tp};
     size_t embedding = LDR_NO_ALIAS;
-    for (const ldr_pack *pack = packing->packs; pack < packing->packs + packing->count; pack++) {
-        const ldr_slab *slab = pack->members[0];
-        if (ldr_slab_stage(schema, slab, settings->pp) != rank / settings->tp % settings->pp)
+    for (const ldr_layout_tensor *pack = packing->packs; pack < packing->packs + packing->count;
+         pack++) {
+        const ldr_weight *weight = pack->members[0];
+        if (ldr_weight_stage(schema, weight, settings->pp) != rank / settings->tp % settings->pp)
             continue;
         int64_t shape[2];
-        bool tied_head = binding->tied && slab == schema->head;
+        bool tied_head = binding->tied && weight == schema->head;
         ldr_output output = {
             .name = pack->name,
             .ndim = ldr_pack_shape(pack, settings->tp, shape),
             .rank = rank,
-            .layer = ldr_slab_layer(slab),
+            .layer = ldr_weight_layer(weight),
             .split_axis = split_axis_of(pack),
             .linear = pack->transposed,
             .alias_of = tied_head ? embedding : LDR_NO_ALIAS,
             .tied_copy = tied_head && embedding == LDR_NO_ALIAS,
         };
-        output.shape = ldr_arena_copy(&blueprint->arena, shape, 2, sizeof shape[0]);
+        output.shape = ldr_arena_copy(&bound->arena, shape, 2, sizeof shape[0]);
         LDR_TRY(choose_dtype(binding, pack, settings->dtype, &output.dtype, error));
-        if (slab == schema->embedding)
-            embedding = blueprint->manifest.count;
-        LDR_TRY(add_output(blueprint, output, (ldr_recipe){pack, position, NULL}, error));
+        if (weight == schema->embedding)
+            embedding = bound->outputs.count;
+        LDR_TRY(add_output(bound, output, (ldr_output_source){pack, position, NULL}, error));
     }
     return LDR_OK;
 }
 
 /* `rank` is -1 for all of them. */
-static ldr_status list_ranks(ldr_blueprint *blueprint, const ldr_packing *packing,
+static ldr_status list_ranks(ldr_bound_outputs *bound, const ldr_packing *packing,
                              const ldr_settings *settings, int rank, ldr_error *error) {
-    LDR_TRY(reserve(blueprint, packing->count * (rank < 0 ? (size_t)settings->tp : 1), error));
-    blueprint->manifest.rank = rank;
+    LDR_TRY(reserve(bound, packing->count * (rank < 0 ? (size_t)settings->tp : 1), error));
+    bound->outputs.rank = rank;
     if (rank >= 0)
-        return list_rank(blueprint, packing, settings, rank, error);
+        return list_rank(bound, packing, settings, rank, error);
     for (rank = 0; rank < settings->tp * settings->pp; rank++)
-        LDR_TRY(list_rank(blueprint, packing, settings, rank, error));
+        LDR_TRY(list_rank(bound, packing, settings, rank, error));
     return LDR_OK;
 }
 
-/* From the slabs, not the outputs, so that every rank of an export finds the same one. */
+/* From the weights, not the outputs, so that every rank of an export finds the same one. */
 static ldr_dtype model_dtype(const ldr_binding *binding, ldr_dtype wanted) {
     double elements[LDR_DTYPE_COUNT] = {0};
     ldr_dtype commonest = LDR_DTYPE_NONE;
-    for (size_t i = 0; i < binding->schema.slabs.count; i++) {
-        const ldr_slab *slab = &binding->schema.slabs.items[i];
+    for (size_t i = 0; i < binding->schema.weights.count; i++) {
+        const ldr_weight *weight = &binding->schema.weights.items[i];
         ldr_dtype dtype = binding->origins[i].dtype;
-        elements[dtype] += (double)slab->rows * (double)slab->columns;
+        elements[dtype] += (double)weight->rows * (double)weight->columns;
         if (ldr_dtype_castable(dtype) && elements[dtype] > elements[commonest])
             commonest = dtype;
     }
     return cast(commonest, wanted);
 }
 
-static ldr_status list_packed(ldr_blueprint *blueprint, const ldr_settings *settings,
+static ldr_status list_packed(ldr_bound_outputs *bound, const ldr_settings *settings,
                               ldr_error *error) {
-    const ldr_binding *binding = blueprint->binding;
-    ldr_manifest *manifest = &blueprint->manifest;
-    manifest->layout = settings->layout == LDR_LAYOUT_UNSET ? LDR_LAYOUT_FUSED : settings->layout;
+    const ldr_binding *binding = bound->binding;
+    ldr_outputs *outputs = &bound->outputs;
+    outputs->layout = settings->layout == LDR_LAYOUT_UNSET ? LDR_LAYOUT_FUSED : settings->layout;
     if (settings->format == LDR_FORMAT_PADDLE)
-        manifest->layout = LDR_LAYOUT_PARTS;
-    manifest->plugin = binding->plugin->tables.name;
-    manifest->probes = json_incref(binding->probes);
-    blueprint->dtype = model_dtype(binding, settings->dtype);
+        outputs->layout = LDR_LAYOUT_PARTS;
+    outputs->plugin = binding->plugin->tables.name;
+    outputs->probes = json_incref(binding->probes);
+    bound->dtype = model_dtype(binding, settings->dtype);
     LDR_TRY(ldr_check_split(&binding->schema, settings->tp, settings->pp, error));
-    LDR_TRY(
-        ldr_hf_config(&binding->schema, blueprint->dtype, binding->tied, &manifest->config, error));
+    LDR_TRY(ldr_hf_config(&binding->schema, bound->dtype, binding->tied, &outputs->config, error));
     ldr_packing packing = binding->hf;
-    if (manifest->layout != LDR_LAYOUT_HF)
-        LDR_TRY(ldr_packing_build(&binding->schema, manifest->layout, binding->tied,
-                                  &blueprint->arena, &packing, error));
-    if (manifest->layout == LDR_LAYOUT_PARTS) {
-        LDR_TRY(list_ranks(blueprint, &packing, settings, -1, error));
-        manifest->all_ranks = ldr_arena_copy(&blueprint->arena, manifest, 1, sizeof *manifest);
-        if (!manifest->all_ranks)
+    if (outputs->layout != LDR_LAYOUT_HF)
+        LDR_TRY(ldr_packing_build(&binding->schema, outputs->layout, binding->tied, &bound->arena,
+                                  &packing, error));
+    if (outputs->layout == LDR_LAYOUT_PARTS) {
+        LDR_TRY(list_ranks(bound, &packing, settings, -1, error));
+        outputs->all_ranks = ldr_arena_copy(&bound->arena, outputs, 1, sizeof *outputs);
+        if (!outputs->all_ranks)
             return ldr_out_of_memory(error);
     }
-    return list_ranks(blueprint, &packing, settings, settings->rank, error);
+    return list_ranks(bound, &packing, settings, settings->rank, error);
 }
 
-ldr_status ldr_blueprint_build(const ldr_binding *binding, const ldr_settings *settings,
-                               ldr_blueprint *blueprint, ldr_error *error) {
-    *blueprint = (ldr_blueprint){
+ldr_status ldr_bind_outputs(const ldr_binding *binding, const ldr_settings *settings,
+                            ldr_bound_outputs *bound, ldr_error *error) {
+    *bound = (ldr_bound_outputs){
         .binding = binding,
-        .manifest = {.layout = LDR_LAYOUT_RAW,
-                     .tp = settings->tp,
-                     .pp = settings->pp,
-                     .rank = settings->rank},
+        .outputs = {.layout = LDR_LAYOUT_RAW,
+                    .tp = settings->tp,
+                    .pp = settings->pp,
+                    .rank = settings->rank},
     };
-    return binding->plugin ? list_packed(blueprint, settings, error)
-                           : list_raw(blueprint, settings, error);
+    return binding->plugin ? list_packed(bound, settings, error) : list_raw(bound, settings, error);
 }
 
-void ldr_blueprint_free(ldr_blueprint *blueprint) {
-    json_decref(blueprint->manifest.config);
-    json_decref(blueprint->manifest.probes);
-    ldr_arena_free(&blueprint->arena);
+void ldr_bound_outputs_free(ldr_bound_outputs *bound) {
+    json_decref(bound->outputs.config);
+    json_decref(bound->outputs.probes);
+    ldr_arena_free(&bound->arena);
 }

@@ -6,24 +6,24 @@
 #include "host/plan/outputs.h"
 
 /* An output is a pack at a position or, in the raw layout, a stored tensor. */
-typedef struct ldr_recipe {
-    const ldr_pack *pack;
+typedef struct ldr_output_source {
+    const ldr_layout_tensor *pack;
     ldr_position position;
     const ldr_stored *stored;
-} ldr_recipe;
+} ldr_output_source;
 
-typedef struct ldr_blueprint {
+typedef struct ldr_bound_outputs {
     ldr_arena arena;
     const ldr_binding *binding;
-    ldr_manifest manifest;
-    ldr_recipe *recipes; /* one per output */
-    uint64_t bytes;      /* of all outputs but aliases */
-    ldr_dtype dtype;     /* of most of the model; NONE in the raw layout */
-} ldr_blueprint;
+    ldr_outputs outputs;
+    ldr_output_source *made_of; /* one per output */
+    uint64_t bytes;             /* of all outputs but aliases */
+    ldr_dtype dtype;            /* of most of the model; NONE in the raw layout */
+} ldr_bound_outputs;
 
 /* Free it after a failure too. */
-ldr_status ldr_blueprint_build(const ldr_binding *binding, const ldr_settings *settings,
-                               ldr_blueprint *blueprint, ldr_error *error);
-void ldr_blueprint_free(ldr_blueprint *blueprint);
+ldr_status ldr_bind_outputs(const ldr_binding *binding, const ldr_settings *settings,
+                            ldr_bound_outputs *bound, ldr_error *error);
+void ldr_bound_outputs_free(ldr_bound_outputs *bound);
 
 #endif

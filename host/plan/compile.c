@@ -3,7 +3,7 @@
 #include "host/base/checked.h"
 #include "host/plan/coverage.h"
 
-/* The tensor that is being compiled, and the slab of it that is being filled. */
+/* The tensor that is being compiled, and the weight of it that is being filled. */
 typedef struct compiler {
     ldr_extent extent; /* before it is transposed */
     bool transposed;
@@ -12,9 +12,10 @@ typedef struct compiler {
     ldr_transfers *transfers;
     bool out_of_memory;
 
-    ldr_seat seat;
-    const ldr_edit *edit; /* NULL without an update */
-    ldr_seat edited_seat; /* the slab's place in the whole hf tensor, where updates are defined */
+    ldr_slice seat;
+    const ldr_bound_delta *edit; /* NULL without an update */
+    ldr_slice
+        edited_seat; /* the weight's place in the whole hf tensor, where updates are defined */
     ldr_factors factors;
 } compiler;
 
@@ -57,15 +58,15 @@ static void add_zeros(compiler *out, int64_t row, int64_t rows) {
         push(out, ldr_transfer_slice(&zeros, at, step, 0, zeros.copy.columns));
 }
 
-/* The pack's row for a row of the slab; *rows is cut back to the end of its run. */
-static int64_t seated_row(const ldr_seat *seat, int64_t row, int64_t *rows) {
+/* The pack's row for a row of the weight; *rows is cut back to the end of its run. */
+static int64_t seated_row(const ldr_slice *seat, int64_t row, int64_t *rows) {
     int64_t run = (row - seat->row) / seat->run_rows, within = (row - seat->row) % seat->run_rows;
     *rows = LDR_MIN(*rows, seat->run_rows - within);
     return seat->first_row + run * seat->step + within;
 }
 
 static ldr_update update_at(const compiler *out, int64_t row, int64_t column) {
-    const ldr_change *change = out->edit->change;
+    const ldr_lora_delta *change = out->edit->change;
     bool swapped = out->edit->outputs_are_columns;
     const ldr_factors *factors = &out->factors;
     const float *gains = factors->gains ? factors->gains + (swapped ? column : row) : NULL;
@@ -81,9 +82,9 @@ static ldr_update update_at(const compiler *out, int64_t row, int64_t column) {
     };
 }
 
-/* Writes what this position holds of a rectangle that starts at (row, column) of the slab. */
+/* Writes what this position holds of a rectangle that starts at (row, column) of the weight. */
 static void place(compiler *out, const ldr_transfer *read, int64_t row, int64_t column) {
-    const ldr_seat *seat = &out->seat;
+    const ldr_slice *seat = &out->seat;
     int64_t left = LDR_MAX(column, seat->column);
     int64_t columns = LDR_MIN(column + read->copy.columns, seat->column + seat->columns) - left;
     int64_t end = LDR_MIN(row + read->copy.rows, seat->row + seat->rows);
@@ -98,9 +99,9 @@ static void place(compiler *out, const ldr_transfer *read, int64_t row, int64_t 
     }
 }
 
-/* Takes `count` rows of a stored tensor, every `step`-th from `first`, as the slab's rows from
+/* Takes `count` rows of a stored tensor, every `step`-th from `first`, as the weight's rows from
  * `row` on. */
-static void take_rows(compiler *out, const ldr_holding *holding, int64_t first, int64_t step,
+static void take_rows(compiler *out, const ldr_stored_slice *holding, int64_t first, int64_t step,
                       int64_t count, int64_t row) {
     if (row >= out->seat.row + out->seat.rows || row + count <= out->seat.row)
         return;
@@ -123,8 +124,8 @@ static void take_rows(compiler *out, const ldr_holding *holding, int64_t first, 
     }
 }
 
-static void take_holding(compiler *out, const ldr_holding *holding) {
-    const ldr_seat *seat = &holding->seat;
+static void take_holding(compiler *out, const ldr_stored_slice *holding) {
+    const ldr_slice *seat = &holding->seat;
     int64_t group = holding->paired_rows;
     for (int64_t run = 0; run < seat->runs; run++) {
         int64_t first = seat->first_row + run * seat->step, row = seat->row + run * seat->run_rows;
@@ -138,16 +139,16 @@ static void take_holding(compiler *out, const ldr_holding *holding) {
     }
 }
 
-static void choose_update(compiler *out, const ldr_binding *binding, const ldr_slab *slab,
+static void choose_update(compiler *out, const ldr_binding *binding, const ldr_weight *weight,
                           const ldr_factors *factors) {
-    const ldr_edit *edit = ldr_origin_of(binding, slab)->edit;
+    const ldr_bound_delta *edit = ldr_origin_of(binding, weight)->edit;
     out->edit = edit && edit->change->a ? edit : NULL;
     if (!out->edit)
         return;
     size_t member = 0;
-    while (edit->pack->members[member] != slab)
+    while (edit->pack->members[member] != weight)
         member++;
-    out->edited_seat = ldr_seat_of(edit->pack, member, LDR_UNSPLIT);
+    out->edited_seat = ldr_slice_of(edit->pack, member, LDR_UNSPLIT);
     out->factors = factors[edit - binding->edits];
 }
 
@@ -159,9 +160,9 @@ static ldr_status finish(const compiler *out, size_t first, const char *name, ld
     return ldr_prove_coverage(out->transfers, first, matrix, name, error);
 }
 
-ldr_status ldr_compile_pack(const ldr_binding *binding, const ldr_pack *pack, ldr_position position,
-                            ldr_dtype dtype, const ldr_factors *factors, size_t target,
-                            ldr_transfers *transfers, ldr_error *error) {
+ldr_status ldr_compile_pack(const ldr_binding *binding, const ldr_layout_tensor *pack,
+                            ldr_position position, ldr_dtype dtype, const ldr_factors *factors,
+                            size_t target, ldr_transfers *transfers, ldr_error *error) {
     compiler out = {.extent = ldr_pack_extent(pack, position.count),
                     .transposed = pack->transposed,
                     .type = ldr_dtype_of(dtype)->element,
@@ -169,13 +170,13 @@ ldr_status ldr_compile_pack(const ldr_binding *binding, const ldr_pack *pack, ld
                     .transfers = transfers};
     size_t first = transfers->count;
     for (size_t member = 0; member < pack->count; member++) {
-        const ldr_slab *slab = pack->members[member];
-        const ldr_origin *origin = ldr_origin_of(binding, slab);
-        out.seat = ldr_seat_of(pack, member, position);
-        choose_update(&out, binding, slab, factors);
+        const ldr_weight *weight = pack->members[member];
+        const ldr_origin *origin = ldr_origin_of(binding, weight);
+        out.seat = ldr_slice_of(pack, member, position);
+        choose_update(&out, binding, weight, factors);
         for (size_t i = 0; i < origin->count; i++)
             take_holding(&out, &origin->holdings[i]);
-        int64_t filled = slab->source ? out.seat.rows : 0;
+        int64_t filled = weight->source ? out.seat.rows : 0;
         add_zeros(&out, out.seat.first_row + filled, out.seat.runs * out.seat.run_rows - filled);
     }
     return finish(&out, first, pack->name, error);
@@ -197,13 +198,13 @@ ldr_status ldr_compile_stored(const ldr_stored *stored, ldr_dtype dtype, bool tr
     return finish(&out, first, stored->name, error);
 }
 
-ldr_status ldr_compile_output(const ldr_blueprint *blueprint, size_t output,
+ldr_status ldr_compile_output(const ldr_bound_outputs *bound, size_t output,
                               const ldr_factors *factors, size_t target, ldr_transfers *transfers,
                               ldr_error *error) {
-    const ldr_recipe *recipe = &blueprint->recipes[output];
-    ldr_dtype dtype = blueprint->manifest.outputs[output].dtype;
-    if (recipe->stored)
-        return ldr_compile_stored(recipe->stored, dtype, false, target, transfers, error);
-    return ldr_compile_pack(blueprint->binding, recipe->pack, recipe->position, dtype, factors,
+    const ldr_output_source *made_of = &bound->made_of[output];
+    ldr_dtype dtype = bound->outputs.items[output].dtype;
+    if (made_of->stored)
+        return ldr_compile_stored(made_of->stored, dtype, false, target, transfers, error);
+    return ldr_compile_pack(bound->binding, made_of->pack, made_of->position, dtype, factors,
                             target, transfers, error);
 }

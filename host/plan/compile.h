@@ -14,12 +14,12 @@ typedef struct ldr_factors {
 } ldr_factors;
 
 /* `factors` has one entry per edit of the binding, filled for those that this tensor has. */
-ldr_status ldr_compile_pack(const ldr_binding *binding, const ldr_pack *pack, ldr_position position,
-                            ldr_dtype dtype, const ldr_factors *factors, size_t target,
-                            ldr_transfers *transfers, ldr_error *error);
+ldr_status ldr_compile_pack(const ldr_binding *binding, const ldr_layout_tensor *pack,
+                            ldr_position position, ldr_dtype dtype, const ldr_factors *factors,
+                            size_t target, ldr_transfers *transfers, ldr_error *error);
 ldr_status ldr_compile_stored(const ldr_stored *stored, ldr_dtype dtype, bool transposed,
                               size_t target, ldr_transfers *transfers, ldr_error *error);
-ldr_status ldr_compile_output(const ldr_blueprint *blueprint, size_t output,
+ldr_status ldr_compile_output(const ldr_bound_outputs *bound, size_t output,
                               const ldr_factors *factors, size_t target, ldr_transfers *transfers,
                               ldr_error *error);
 

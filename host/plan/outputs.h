@@ -23,8 +23,8 @@ typedef struct ldr_output {
     bool tied_copy;  /* a last stage's own copy of a tied head */
 } ldr_output;
 
-typedef struct ldr_manifest {
-    ldr_output *outputs; /* rank by rank; within one: before the layers, the layers, after them */
+typedef struct ldr_outputs {
+    ldr_output *items; /* rank by rank; within one: before the layers, the layers, after them */
     size_t count;
     ldr_layout layout;
     int tp, pp;
@@ -35,8 +35,8 @@ typedef struct ldr_manifest {
     json_t *config;
     /* The answers that the plugin got about stored names, which an export no longer has. */
     json_t *probes;
-    /* In the parts layout, the manifest of every rank; else NULL. */
-    const struct ldr_manifest *all_ranks;
-} ldr_manifest;
+    /* In the parts layout, the outputs of every rank; else NULL. */
+    const struct ldr_outputs *all_ranks;
+} ldr_outputs;
 
 #endif

@@ -11,7 +11,7 @@ static void open_adapter(ldr_files *files, const char *folder) {
     check_outcome(status, &adapter.checkpoint, &error);
     size_t used = 0;
     for (size_t i = 0; status == LDR_OK && i < adapter.changes.count; i++) {
-        const ldr_change *change = &adapter.changes.items[i];
+        const ldr_lora_delta *change = &adapter.changes.items[i];
         REQUIRE(!change->a == !change->b && isfinite(change->scale));
         used += !!change->a + !!change->b + !!change->magnitude + !!change->replacement;
     }

@@ -18,7 +18,7 @@ static char contents[FILE_BYTES];
 
 /* Target i is filled by transfer i, and lies on the host or on one of the GPUs. */
 typedef struct job {
-    ldr_runner_options options;
+    ldr_pipeline_options options;
     ldr_transfer transfers[MOST_TARGETS];
     size_t count;
     bool shareable;
@@ -53,15 +53,15 @@ static ldr_copy column_of_bytes(int64_t count) {
 
 static ldr_status run_transfers(job *work, ldr_progress *progress) {
     ldr_transfers transfers = {0};
-    ldr_runner *runner = NULL;
+    ldr_pipeline *pipeline = NULL;
     for (size_t i = 0; i < work->count; i++)
         if (!LDR_PUSH(&transfers, work->transfers[i]))
             abort();
-    ldr_status status = ldr_runner_new(&work->options, &runner, &test_error);
+    ldr_status status = ldr_pipeline_new(&work->options, &pipeline, &test_error);
     if (status == LDR_OK)
-        status =
-            ldr_runner_run(runner, &transfers, work->targets, work->count, progress, &test_error);
-    ldr_runner_free(runner);
+        status = ldr_pipeline_run(pipeline, &transfers, work->targets, work->count, progress,
+                                  &test_error);
+    ldr_pipeline_free(pipeline);
     free(transfers.items);
     return status;
 }

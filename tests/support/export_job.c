@@ -16,18 +16,18 @@ static uint8_t byte_at(uint64_t start, uint64_t offset) {
     return (uint8_t)((start + offset + offset / 61 + offset / 100003) % 64);
 }
 
-typedef struct filler {
-    const ldr_manifest *manifest;
+typedef struct fill_state {
+    const ldr_outputs *outputs;
     int seed;
-} filler;
+} fill_state;
 
 static ldr_status fill(void *context, const ldr_band *bands, size_t count, ldr_progress *progress,
                        ldr_error *error) {
-    const filler *self = context;
+    const fill_state *self = context;
     uint64_t total = 0;
     for (const ldr_band *band = bands; band < bands + count; band++) {
-        const ldr_output *output = &self->manifest->outputs[band->output];
-        int rank = output->rank % (self->manifest->tp * self->manifest->pp);
+        const ldr_output *output = &self->outputs->items[band->output];
+        int rank = output->rank % (self->outputs->tp * self->outputs->pp);
         uint8_t *bytes = band->data;
         uint64_t start = first_byte(self->seed, output->name, rank);
         for (uint64_t i = 0; i < band->bytes; i++)
@@ -39,10 +39,10 @@ static ldr_status fill(void *context, const ldr_band *bands, size_t count, ldr_p
     return ldr_progress_add(progress, total, error);
 }
 
-static void add_output(ldr_arena *arena, ldr_manifest *manifest, int rank, const char *name,
+static void add_output(ldr_arena *arena, ldr_outputs *outputs, int rank, const char *name,
                        ldr_dtype dtype, int64_t rows, int64_t columns) {
     int64_t shape[] = {rows, columns};
-    ldr_output *output = &manifest->outputs[manifest->count++];
+    ldr_output *output = &outputs->items[outputs->count++];
     *output = (ldr_output){.name = name,
                            .dtype = dtype,
                            .ndim = columns ? 2 : 1,
@@ -57,40 +57,40 @@ static void add_output(ldr_arena *arena, ldr_manifest *manifest, int rank, const
 }
 
 /* One layer per stage, and a tied head. */
-static ldr_manifest make_manifest(ldr_arena *arena, const test_export *what, int only) {
+static ldr_outputs make_outputs(ldr_arena *arena, const test_export *what, int only) {
     int tp = what->tp ? what->tp : 1, pp = what->pp ? what->pp : 1;
-    ldr_manifest manifest = {.outputs = LDR_NEW(arena, ldr_output, 5 * (size_t)(tp * pp)),
-                             .layout = what->paddle   ? LDR_LAYOUT_PARTS
-                                       : what->layout ? what->layout
-                                                      : LDR_LAYOUT_FUSED,
-                             .tp = tp,
-                             .pp = pp,
-                             .rank = only,
-                             .plugin = "made-up"};
+    ldr_outputs outputs = {.items = LDR_NEW(arena, ldr_output, 5 * (size_t)(tp * pp)),
+                           .layout = what->paddle   ? LDR_LAYOUT_PARTS
+                                     : what->layout ? what->layout
+                                                    : LDR_LAYOUT_FUSED,
+                           .tp = tp,
+                           .pp = pp,
+                           .rank = only,
+                           .plugin = "made-up"};
     for (int i = 0; i < (only < 0 ? tp * pp : 1); i++) {
         int rank = only < 0 ? i : only, stage = rank / tp % pp;
         int64_t rows = what->long_rows ? what->long_rows : 7;
-        size_t first = manifest.count;
+        size_t first = outputs.count;
         if (stage == 0)
-            add_output(arena, &manifest, rank, "embedding", LDR_BF16, rows, 3);
-        add_output(arena, &manifest, rank, text_of("layers.%d.norm.weight", stage), LDR_F32, 3, 0);
-        add_output(arena, &manifest, rank, text_of("layers.%d.up.weight", stage), LDR_F64, 3, 5);
-        add_output(arena, &manifest, rank, text_of("layers.%d.up.bias", stage), LDR_F16, 5, 0);
+            add_output(arena, &outputs, rank, "embedding", LDR_BF16, rows, 3);
+        add_output(arena, &outputs, rank, text_of("layers.%d.norm.weight", stage), LDR_F32, 3, 0);
+        add_output(arena, &outputs, rank, text_of("layers.%d.up.weight", stage), LDR_F64, 3, 5);
+        add_output(arena, &outputs, rank, text_of("layers.%d.up.bias", stage), LDR_F16, 5, 0);
         if (stage < pp - 1)
             continue;
-        add_output(arena, &manifest, rank, "lm_head", LDR_BF16, rows, 3);
-        manifest.outputs[manifest.count - 1].tied_copy = pp > 1;
-        manifest.outputs[manifest.count - 1].alias_of = pp > 1 ? LDR_NO_ALIAS : first;
+        add_output(arena, &outputs, rank, "lm_head", LDR_BF16, rows, 3);
+        outputs.items[outputs.count - 1].tied_copy = pp > 1;
+        outputs.items[outputs.count - 1].alias_of = pp > 1 ? LDR_NO_ALIAS : first;
     }
-    return manifest;
+    return outputs;
 }
 
 ldr_status run_test_export(const char *out, test_export what) {
     ldr_arena arena = {0};
-    ldr_manifest all = make_manifest(&arena, &what, -1);
-    ldr_manifest manifest = what.one_rank ? make_manifest(&arena, &what, what.rank) : all;
-    manifest.all_ranks = what.paddle ? &all : NULL;
-    manifest.config = json_pack("{ss si}", "model_type", "made-up", "seed", what.seed);
+    ldr_outputs all = make_outputs(&arena, &what, -1);
+    ldr_outputs outputs = what.one_rank ? make_outputs(&arena, &what, what.rank) : all;
+    outputs.all_ranks = what.paddle ? &all : NULL;
+    outputs.config = json_pack("{ss si}", "model_type", "made-up", "seed", what.seed);
     ldr_settings settings = {.format = what.paddle ? LDR_FORMAT_PADDLE : LDR_FORMAT_SAFETENSORS,
                              .dp = what.dp ? what.dp : 1,
                              .force = what.force,
@@ -99,8 +99,8 @@ ldr_status run_test_export(const char *out, test_export what) {
     ck_assert(!what.source || stat(what.source, &status) == 0);
     ldr_file_identity source = {.device = status.st_dev, .inode = status.st_ino};
     ldr_progress progress = {.report = what.progress};
-    filler context = {&manifest, what.seed};
-    ldr_export_job job = {.manifest = &manifest,
+    fill_state context = {&outputs, what.seed};
+    ldr_export_job job = {.outputs = &outputs,
                           .settings = &settings,
                           .out = out,
                           .source_folder = what.source_folder,
@@ -119,7 +119,7 @@ ldr_status run_test_export(const char *out, test_export what) {
     ck_assert(result != LDR_OK ||
               (json_array_size(written) > 0 && progress.done == progress.total));
     json_decref(written);
-    json_decref(manifest.config);
+    json_decref(outputs.config);
     ldr_arena_free(&arena);
     return result;
 }

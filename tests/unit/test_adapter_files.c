@@ -21,7 +21,7 @@ static ldr_status open_with(const char *options, const test_tensor *tensors, siz
     return open_adapter("a");
 }
 
-static const ldr_change *change_of(const char *name) {
+static const ldr_lora_delta *change_of(const char *name) {
     for (size_t i = 0; i < opened_adapter.changes.count; i++)
         if (strcmp(opened_adapter.changes.items[i].name, name) == 0)
             return &opened_adapter.changes.items[i];
@@ -31,7 +31,7 @@ static const ldr_change *change_of(const char *name) {
 
 START_TEST(computes_the_scale) {
     assert_ok(OPEN_WITH("\"r\": 4, \"lora_alpha\": 6", FACTORS("m.q", 4)));
-    const ldr_change *change = change_of("m.q.weight");
+    const ldr_lora_delta *change = change_of("m.q.weight");
     ck_assert(change->scale == 1.5F && !change->transposed && !change->replacement);
     ck_assert(change->a->shape[1] == 5 && change->b->shape[0] == 3);
     assert_ok(OPEN_WITH("\"r\": 4.0, \"lora_alpha\": 6e0, \"use_rslora\": true", FACTORS("q", 4)));
@@ -61,7 +61,7 @@ START_TEST(sorts_every_tensor_into_a_change) {
                         VECTOR("e.lora_magnitude_vector", 3), MATRIX("e.base_layer.weight", 5, 3),
                         VECTOR("q.base_layer.bias", 3), MATRIX("lm_head.weight", 5, 3)));
     ck_assert_uint_eq(opened_adapter.changes.count, 3);
-    const ldr_change *embedding = change_of("e.weight");
+    const ldr_lora_delta *embedding = change_of("e.weight");
     ck_assert(embedding->transposed && embedding->magnitude && embedding->replacement);
     ck_assert(!embedding->replacement_is_trained);
     ck_assert(change_of("q.bias")->replacement_is_trained && !change_of("q.bias")->a);

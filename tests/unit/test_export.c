@@ -236,27 +236,27 @@ START_TEST(metadata_that_does_not_fit_is_not_believed) {
 }
 END_TEST
 
-static const char *fingerprint(const char *path, ldr_manifest manifest, ldr_settings settings,
+static const char *fingerprint(const char *path, ldr_outputs outputs, ldr_settings settings,
                                const ldr_adapter *adapter) {
     ldr_fingerprint result;
     assert_ok(open_test_checkpoint(path, &opened));
-    assert_ok(ldr_fingerprint_of(opened, adapter, &manifest, &settings, &result, &test_error));
+    assert_ok(ldr_fingerprint_of(opened, adapter, &outputs, &settings, &result, &test_error));
     return text_of("%s", result.text);
 }
 
 START_TEST(a_fingerprint_follows_every_tensor_and_no_rank) {
-    ldr_manifest manifest = {.layout = LDR_LAYOUT_FUSED, .tp = 2, .pp = 1}, other = manifest;
+    ldr_outputs outputs = {.layout = LDR_LAYOUT_FUSED, .tp = 2, .pp = 1}, other = outputs;
     ldr_settings plain = {0};
     ck_assert(write_model("a", &SMALL_MODEL) && write_model("b", &SMALL_MODEL));
-    const char *first = fingerprint("a", manifest, plain, NULL);
+    const char *first = fingerprint("a", outputs, plain, NULL);
     other.rank = 1;
     ldr_settings elsewhere = {.rank = 1, .io = LDR_IO_DIRECT, .device = LDR_DEVICE_CPU};
     ck_assert_str_eq(fingerprint("b", other, elsewhere, NULL), first);
     other.tp = 4;
     ck_assert_str_ne(fingerprint("a", other, plain, NULL), first);
-    ck_assert_str_ne(fingerprint("a", manifest, (ldr_settings){.dtype = LDR_F16}, NULL), first);
+    ck_assert_str_ne(fingerprint("a", outputs, (ldr_settings){.dtype = LDR_F16}, NULL), first);
     ldr_adapter adapter = {.checkpoint.config = json_pack("{si}", "r", 1)};
-    ck_assert_str_ne(fingerprint("a", manifest, plain, &adapter), first);
+    ck_assert_str_ne(fingerprint("a", outputs, plain, &adapter), first);
     json_decref(adapter.checkpoint.config);
 
     size_t size;
@@ -266,7 +266,7 @@ START_TEST(a_fingerprint_follows_every_tensor_and_no_rank) {
         bytes[offset] ^= 1;
         write_bytes("b/model.safetensors", bytes, size);
         bytes[offset] ^= 1;
-        ck_assert_str_ne(fingerprint("b", manifest, plain, NULL), first);
+        ck_assert_str_ne(fingerprint("b", outputs, plain, NULL), first);
     }
 }
 END_TEST

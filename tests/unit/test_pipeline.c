@@ -41,23 +41,23 @@ static ldr_transfer bytes_of(const ldr_source *source, uint64_t offset, int64_t 
 }
 
 /* Runs one transfer into one target, and keeps the profile. */
-static ldr_status run_one(ldr_runner_options options, ldr_transfer transfer, ldr_target target,
+static ldr_status run_one(ldr_pipeline_options options, ldr_transfer transfer, ldr_target target,
                           ldr_progress *progress) {
-    ldr_runner *runner;
+    ldr_pipeline *pipeline;
     ldr_transfers transfers = {0};
     ck_assert(LDR_PUSH(&transfers, transfer));
-    assert_ok(ldr_runner_new(&options, &runner, &test_error));
-    ldr_status status = ldr_runner_run(runner, &transfers, &target, 1, progress, &test_error);
+    assert_ok(ldr_pipeline_new(&options, &pipeline, &test_error));
+    ldr_status status = ldr_pipeline_run(pipeline, &transfers, &target, 1, progress, &test_error);
     json_decref(profile);
-    profile = ldr_runner_profile(runner);
-    ldr_runner_free(runner);
+    profile = ldr_pipeline_profile(pipeline);
+    ldr_pipeline_free(pipeline);
     free(transfers.items);
     return status;
 }
 
 /* All but the first byte of the file, in about twenty chunks. */
 static ldr_status load_file(ldr_io_mode io, ldr_progress *progress) {
-    return run_one((ldr_runner_options){.io = io, .threads = 2, .chunk_bytes = 30000},
+    return run_one((ldr_pipeline_options){.io = io, .threads = 2, .chunk_bytes = 30000},
                    bytes_of(file, 1, FILE_BYTES - 1),
                    (ldr_target){.data = loaded, .bytes = sizeof loaded, .device = LDR_HOST},
                    progress);
@@ -89,7 +89,7 @@ static ldr_transfer random_transfer(uint64_t *seed, const ldr_source *memory, si
     return transfer;
 }
 
-static void run_random_transfers(ldr_runner *runner, const ldr_source *memory, uint64_t seed) {
+static void run_random_transfers(ldr_pipeline *pipeline, const ldr_source *memory, uint64_t seed) {
     enum { TARGETS = 8 };
     ldr_target targets[TARGETS], expected[TARGETS];
     ldr_transfers transfers = {0};
@@ -107,7 +107,7 @@ static void run_random_transfers(ldr_runner *runner, const ldr_source *memory, u
         progress.total += ldr_bytes_written(&copy);
         ck_assert(LDR_PUSH(&transfers, transfer));
     }
-    assert_ok(ldr_runner_run(runner, &transfers, targets, TARGETS, &progress, &test_error));
+    assert_ok(ldr_pipeline_run(pipeline, &transfers, targets, TARGETS, &progress, &test_error));
     ck_assert_uint_eq(progress.done, progress.total);
     for (size_t i = 0; i < TARGETS; i++) {
         ck_assert_msg(memcmp(targets[i].data, expected[i].data, targets[i].bytes) == 0 &&
@@ -120,7 +120,7 @@ static void run_random_transfers(ldr_runner *runner, const ldr_source *memory, u
 }
 
 START_TEST(random_transfers_match_the_reference_at_any_chunk_size) {
-    static const ldr_runner_options options[] = {
+    static const ldr_pipeline_options options[] = {
         {.chunk_bytes = 101},
         {.chunk_bytes = 3000, .threads = 5},
         {.chunk_bytes = 20001, .io = LDR_IO_DIRECT},
@@ -128,13 +128,13 @@ START_TEST(random_transfers_match_the_reference_at_any_chunk_size) {
         {.threads = 1000},
         {0},
     };
-    ldr_runner *runner;
+    ldr_pipeline *pipeline;
     ldr_source *memory;
     assert_ok(ldr_files_add_memory(&files, "memory", contents, FILE_BYTES, &memory, &test_error));
-    assert_ok(ldr_runner_new(&options[_i], &runner, &test_error));
+    assert_ok(ldr_pipeline_new(&options[_i], &pipeline, &test_error));
     for (int round = 0; round < 25; round++)
-        run_random_transfers(runner, memory, (uint64_t)_i * 100 + round);
-    ldr_runner_free(runner);
+        run_random_transfers(pipeline, memory, (uint64_t)_i * 100 + round);
+    ldr_pipeline_free(pipeline);
 }
 END_TEST
 
@@ -142,7 +142,7 @@ START_TEST(no_source_gives_zeros) {
     ldr_transfer zeros = bytes_of(NULL, 0, 3);
     char text[] = "abcde";
     zeros.target_offset = 1;
-    assert_ok(run_one((ldr_runner_options){0}, zeros,
+    assert_ok(run_one((ldr_pipeline_options){0}, zeros,
                       (ldr_target){.data = text, .bytes = 5, .device = LDR_HOST}, NULL));
     ck_assert_mem_eq(text, "a\0\0\0e", 5);
 }
@@ -150,9 +150,9 @@ END_TEST
 
 START_TEST(a_copy_out_of_range_is_refused) {
     ldr_target target = {.data = loaded, .bytes = 10, .device = LDR_HOST};
-    assert_fails(run_one((ldr_runner_options){0}, bytes_of(file, 0, 11), target, NULL),
+    assert_fails(run_one((ldr_pipeline_options){0}, bytes_of(file, 0, 11), target, NULL),
                  LDR_ERROR_MODEL, "leaves its tensor");
-    assert_fails(run_one((ldr_runner_options){0}, bytes_of(file, FILE_BYTES, 1), target, NULL),
+    assert_fails(run_one((ldr_pipeline_options){0}, bytes_of(file, FILE_BYTES, 1), target, NULL),
                  LDR_ERROR_MODEL, "truncated");
 }
 END_TEST
@@ -188,14 +188,14 @@ START_TEST(large_neighbours_match_the_reference_in_private_and_shared_memory) {
                                   .shared = _i};
         ck_assert(LDR_PUSH(&transfers, (ldr_transfer){source, offset, i, 0, copy}));
     }
-    ldr_runner *runner;
-    assert_ok(ldr_runner_new(&(ldr_runner_options){.threads = 4}, &runner, &test_error));
-    assert_ok(ldr_runner_run(runner, &transfers, targets, TENSORS, NULL, &test_error));
-    ck_assert_uint_eq(ldr_runner_bytes_read(runner), offset);
+    ldr_pipeline *pipeline;
+    assert_ok(ldr_pipeline_new(&(ldr_pipeline_options){.threads = 4}, &pipeline, &test_error));
+    assert_ok(ldr_pipeline_run(pipeline, &transfers, targets, TENSORS, NULL, &test_error));
+    ck_assert_uint_eq(ldr_pipeline_bytes_read(pipeline), offset);
     if (_i)
         assert_ok(ldr_block_seal(&block, &test_error));
     ck_assert(memcmp(block.data, expected, MOST_BYTES) == 0);
-    ldr_runner_free(runner);
+    ldr_pipeline_free(pipeline);
     ldr_block_free(&block);
     free(transfers.items);
     free(expected);
@@ -222,7 +222,7 @@ START_TEST(a_tensor_over_2_gib_at_an_offset_past_4_gib) {
         ldr_strides wanted = layouts[i];
         ldr_copy copy = {
             NULL, NULL, rows, columns, stored, wanted, LDR_ELEMENT_F16, LDR_ELEMENT_F16, {0}};
-        assert_ok(run_one((ldr_runner_options){0}, (ldr_transfer){sparse, offset, 0, 0, copy},
+        assert_ok(run_one((ldr_pipeline_options){0}, (ldr_transfer){sparse, offset, 0, 0, copy},
                           (ldr_target){.data = block.data, .bytes = bytes, .device = LDR_HOST},
                           NULL));
         for (int64_t row = rows - 1; row >= 0; row -= 4096) {
@@ -293,7 +293,7 @@ END_TEST
 
 START_TEST(slow_reads_bring_more_threads_and_are_named) {
     faults.read_microseconds = 5000;
-    assert_ok(run_one((ldr_runner_options){.chunk_bytes = 2000}, bytes_of(file, 0, FILE_BYTES),
+    assert_ok(run_one((ldr_pipeline_options){.chunk_bytes = 2000}, bytes_of(file, 0, FILE_BYTES),
                       (ldr_target){.data = loaded, .bytes = sizeof loaded, .device = LDR_HOST},
                       NULL));
     ck_assert_int_eq(figure("threads"), 28);

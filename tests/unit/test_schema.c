@@ -42,9 +42,9 @@ START_TEST(grouped_heads_interleave_by_key_value_head) {
         {"t", "s", "6", "4", "kv_heads", NULL, LDR_SPLIT_SHARED, LDR_PART_INTERLEAVED},
     };
     assert_ok(build(parts, 2, LDR_LAYOUT_HF));
-    ldr_seat key = ldr_seat_of(packing.packs, 1, LDR_UNSPLIT);
+    ldr_slice key = ldr_slice_of(packing.packs, 1, LDR_UNSPLIT);
     ck_assert(key.runs == 2 && key.run_rows == 3 && key.first_row == 6 && key.step == 9);
-    key = ldr_seat_of(packing.packs, 1, (ldr_position){3, 4});
+    key = ldr_slice_of(packing.packs, 1, (ldr_position){3, 4});
     ck_assert(key.runs == 1 && key.row == 3 && key.rows == 3 && key.first_row == 3);
 }
 END_TEST

@@ -25,20 +25,20 @@ typedef struct slot_use {
 } slot_use;
 
 /* What the uploader keeps on one GPU. */
-typedef struct station {
+typedef struct gpu_state {
     int device;
     bool in_run;
     ldr_block staging;
     ldr_lane lanes[LANES];
     pthread_mutex_t lane_locks[LANES];
     slot_use slots[];
-} station;
+} gpu_state;
 
 struct ldr_uploader {
     char *ring;
     size_t slot_bytes, slot_count;
-    bool pinned; /* through the first station's context */
-    LDR_LIST(station *) stations;
+    bool pinned; /* through the first GPU state's context */
+    LDR_LIST(gpu_state *) gpu_states;
     size_t target_count;
 };
 
@@ -55,7 +55,7 @@ ldr_status ldr_uploader_new(void *ring, size_t slot_bytes, size_t slot_count,
     return LDR_OK;
 }
 
-static void free_station(const ldr_uploader *uploader, station *place) {
+static void free_gpu_state(const ldr_uploader *uploader, gpu_state *place) {
     if (ldr_gpu_enter(place->device, NULL, NULL) == LDR_OK) {
         for (size_t i = 0; i < uploader->slot_count; i++)
             if (place->slots[i].done)
@@ -73,7 +73,7 @@ static void free_station(const ldr_uploader *uploader, station *place) {
 
 /* The streams do not wait for the default stream, where the embedding program may be busy. The
  * events sleep, because spinning would take a core from the readers. */
-static CUresult create_streams_and_events(const ldr_uploader *uploader, station *place) {
+static CUresult create_streams_and_events(const ldr_uploader *uploader, gpu_state *place) {
     CUresult result = CUDA_SUCCESS;
     for (size_t i = 0; i < LANES && result == CUDA_SUCCESS; i++) {
         CUstream stream = NULL;
@@ -88,7 +88,7 @@ static CUresult create_streams_and_events(const ldr_uploader *uploader, station 
     return result;
 }
 
-static ldr_status equip_station(const ldr_uploader *uploader, station *place, ldr_error *error) {
+static ldr_status equip_gpu(const ldr_uploader *uploader, gpu_state *place, ldr_error *error) {
     uint64_t lane_bytes =
         LDR_LANE_FACTOR_BYTES + ldr_round_up(uploader->slot_bytes, STAGING_ALIGNMENT);
     LDR_TRY(ldr_block_allocate(place->device, FLAG_BYTES + LANES * lane_bytes, false,
@@ -117,27 +117,27 @@ static ldr_status pin_ring(ldr_uploader *uploader, int device, ldr_error *error)
     return LDR_OK;
 }
 
-static ldr_status add_station(ldr_uploader *uploader, int device, ldr_error *error) {
-    station *place = calloc(1, sizeof *place + uploader->slot_count * sizeof(slot_use));
+static ldr_status add_gpu_state(ldr_uploader *uploader, int device, ldr_error *error) {
+    gpu_state *place = calloc(1, sizeof *place + uploader->slot_count * sizeof(slot_use));
     if (!place)
         return ldr_out_of_memory(error);
     place->device = device;
     for (size_t i = 0; i < LANES; i++)
         pthread_mutex_init(&place->lane_locks[i], NULL);
-    ldr_status status = equip_station(uploader, place, error);
-    if (status == LDR_OK && !LDR_PUSH(&uploader->stations, place))
+    ldr_status status = equip_gpu(uploader, place, error);
+    if (status == LDR_OK && !LDR_PUSH(&uploader->gpu_states, place))
         status = ldr_out_of_memory(error);
     if (status != LDR_OK) {
-        free_station(uploader, place);
+        free_gpu_state(uploader, place);
         return status;
     }
-    return uploader->stations.count == 1 ? pin_ring(uploader, device, error) : LDR_OK;
+    return uploader->gpu_states.count == 1 ? pin_ring(uploader, device, error) : LDR_OK;
 }
 
-static station *find_station(const ldr_uploader *uploader, int device) {
-    for (size_t i = 0; i < uploader->stations.count; i++)
-        if (uploader->stations.items[i]->device == device)
-            return uploader->stations.items[i];
+static gpu_state *find_gpu_state(const ldr_uploader *uploader, int device) {
+    for (size_t i = 0; i < uploader->gpu_states.count; i++)
+        if (uploader->gpu_states.items[i]->device == device)
+            return uploader->gpu_states.items[i];
     return NULL;
 }
 
@@ -145,7 +145,7 @@ static size_t flag_words(const ldr_uploader *uploader) {
     return ldr_divide_up(uploader->target_count, FLAGS_PER_WORD);
 }
 
-static ldr_status queue_zeros(const station *place, CUdeviceptr address, uint64_t bytes,
+static ldr_status queue_zeros(const gpu_state *place, CUdeviceptr address, uint64_t bytes,
                               ldr_error *error) {
     if (bytes == 0)
         return LDR_OK;
@@ -156,7 +156,7 @@ static ldr_status queue_zeros(const station *place, CUdeviceptr address, uint64_
 }
 
 /* Waits for every lane even if one has failed. */
-static ldr_status drain(const ldr_uploader *uploader, station *place, ldr_error *error) {
+static ldr_status drain(const ldr_uploader *uploader, gpu_state *place, ldr_error *error) {
     for (size_t i = 0; i < uploader->slot_count; i++)
         place->slots[i].pending = false;
     LDR_TRY(ldr_gpu_enter(place->device, NULL, error));
@@ -175,12 +175,12 @@ ldr_status ldr_uploader_begin(ldr_uploader *uploader, const int *devices, size_t
         return ldr_fail(error, LDR_ERROR_MODEL, "cannot load %zu tensors to GPUs; the most is %zu",
                         target_count, (size_t)MAX_TARGETS);
     uploader->target_count = target_count;
-    for (size_t i = 0; i < uploader->stations.count; i++)
-        uploader->stations.items[i]->in_run = false;
+    for (size_t i = 0; i < uploader->gpu_states.count; i++)
+        uploader->gpu_states.items[i]->in_run = false;
     for (size_t i = 0; i < device_count; i++) {
-        if (!find_station(uploader, devices[i]))
-            LDR_TRY(add_station(uploader, devices[i], error));
-        station *place = find_station(uploader, devices[i]);
+        if (!find_gpu_state(uploader, devices[i]))
+            LDR_TRY(add_gpu_state(uploader, devices[i], error));
+        gpu_state *place = find_gpu_state(uploader, devices[i]);
         LDR_TRY(queue_zeros(place, place->lanes[0].overflow_flags,
                             flag_words(uploader) * sizeof(uint32_t), error));
         /* The other lanes do not wait for the first, and must not set a flag before it is clear. */
@@ -191,7 +191,7 @@ ldr_status ldr_uploader_begin(ldr_uploader *uploader, const int *devices, size_t
 }
 
 static ldr_status check_in_run(const ldr_uploader *uploader, int device, ldr_error *error) {
-    const station *place = find_station(uploader, device);
+    const gpu_state *place = find_gpu_state(uploader, device);
     if (!place || !place->in_run)
         return ldr_fail(error, LDR_ERROR_USAGE, "cuda:%d is not part of this run", device);
     return LDR_OK;
@@ -215,7 +215,7 @@ static bool any_for(int device, const ldr_upload *uploads, size_t count) {
     return false;
 }
 
-static ldr_status submit_to(station *place, size_t slot, const char *bytes,
+static ldr_status submit_to(gpu_state *place, size_t slot, const char *bytes,
                             const ldr_upload *uploads, size_t count, ldr_error *error) {
     const ldr_lane *lane = &place->lanes[slot % LANES];
     LDR_TRY(ldr_gpu_enter(place->device, NULL, error));
@@ -234,8 +234,8 @@ ldr_status ldr_uploader_submit(ldr_uploader *uploader, size_t slot, const ldr_up
     const char *bytes = uploader->ring + slot * uploader->slot_bytes;
     for (size_t i = 0; i < count; i++)
         LDR_TRY(check_upload(uploader, bytes, &uploads[i], error));
-    for (size_t i = 0; i < uploader->stations.count; i++) {
-        station *place = uploader->stations.items[i];
+    for (size_t i = 0; i < uploader->gpu_states.count; i++) {
+        gpu_state *place = uploader->gpu_states.items[i];
         if (any_for(place->device, uploads, count))
             LDR_TRY(submit_to(place, slot, bytes, uploads, count, error));
     }
@@ -243,8 +243,8 @@ ldr_status ldr_uploader_submit(ldr_uploader *uploader, size_t slot, const ldr_up
 }
 
 ldr_status ldr_uploader_reclaim(ldr_uploader *uploader, size_t slot, ldr_error *error) {
-    for (size_t i = 0; i < uploader->stations.count; i++) {
-        station *place = uploader->stations.items[i];
+    for (size_t i = 0; i < uploader->gpu_states.count; i++) {
+        gpu_state *place = uploader->gpu_states.items[i];
         if (!place->slots[slot].pending)
             continue;
         LDR_TRY(ldr_gpu_enter(place->device, NULL, error));
@@ -259,10 +259,11 @@ ldr_status ldr_uploader_reclaim(ldr_uploader *uploader, size_t slot, ldr_error *
 ldr_status ldr_uploader_zero(ldr_uploader *uploader, int device, void *destination, uint64_t bytes,
                              ldr_error *error) {
     LDR_TRY(check_in_run(uploader, device, error));
-    return queue_zeros(find_station(uploader, device), ldr_cuda_address(destination), bytes, error);
+    return queue_zeros(find_gpu_state(uploader, device), ldr_cuda_address(destination), bytes,
+                       error);
 }
 
-static ldr_status read_flags(const ldr_uploader *uploader, const station *place, bool *overflowed,
+static ldr_status read_flags(const ldr_uploader *uploader, const gpu_state *place, bool *overflowed,
                              ldr_error *error) {
     uint32_t words[4096];
     for (size_t first = 0; first < flag_words(uploader); first += LDR_COUNT(words)) {
@@ -278,8 +279,8 @@ static ldr_status read_flags(const ldr_uploader *uploader, const station *place,
 
 ldr_status ldr_uploader_finish(ldr_uploader *uploader, bool *overflowed, ldr_error *error) {
     ldr_status first = LDR_OK;
-    for (size_t i = 0; i < uploader->stations.count; i++) {
-        station *place = uploader->stations.items[i];
+    for (size_t i = 0; i < uploader->gpu_states.count; i++) {
+        gpu_state *place = uploader->gpu_states.items[i];
         if (!place->in_run)
             continue;
         place->in_run = false;
@@ -301,12 +302,12 @@ void ldr_uploader_free(ldr_uploader *uploader) {
         return;
     ldr_uploader_finish(uploader, NULL, NULL);
     if (uploader->pinned &&
-        ldr_gpu_enter(uploader->stations.items[0]->device, NULL, NULL) == LDR_OK) {
+        ldr_gpu_enter(uploader->gpu_states.items[0]->device, NULL, NULL) == LDR_OK) {
         ldr_cuda.cuMemHostUnregister(uploader->ring);
         ldr_gpu_leave();
     }
-    for (size_t i = 0; i < uploader->stations.count; i++)
-        free_station(uploader, uploader->stations.items[i]);
-    free(uploader->stations.items);
+    for (size_t i = 0; i < uploader->gpu_states.count; i++)
+        free_gpu_state(uploader, uploader->gpu_states.items[i]);
+    free(uploader->gpu_states.items);
     free(uploader);
 }

@@ -45,9 +45,9 @@ static const char *make_name(namer *self, const ldr_output *output) {
                             mark ? 'b' : 'w');
 }
 
-static bool name_outputs(namer *self, const ldr_manifest *manifest, bool biases) {
-    for (size_t i = 0; i < manifest->count; i++) {
-        const ldr_output *output = &manifest->outputs[i];
+static bool name_outputs(namer *self, const ldr_outputs *outputs, bool biases) {
+    for (size_t i = 0; i < outputs->count; i++) {
+        const ldr_output *output = &outputs->items[i];
         if (output->alias_of != LDR_NO_ALIAS || output->tied_copy ||
             (bias_mark(output->name) != NULL) != biases ||
             ldr_map_get(&self->names, output->name, 0))
@@ -60,12 +60,12 @@ static bool name_outputs(namer *self, const ldr_manifest *manifest, bool biases)
 }
 
 ldr_status ldr_paddle_name_slots(ldr_writer *writer, ldr_error *error) {
-    const ldr_manifest *manifest = writer->job->manifest;
-    const ldr_manifest *all = manifest->all_ranks ? manifest->all_ranks : manifest;
+    const ldr_outputs *outputs = writer->job->outputs;
+    const ldr_outputs *all = outputs->all_ranks ? outputs->all_ranks : outputs;
     namer self = {.arena = &writer->staging.arena};
     bool done = name_outputs(&self, all, false) && name_outputs(&self, all, true);
     for (size_t i = 0; done && i < writer->slot_count; i++) {
-        ldr_slot *slot = &writer->slots[i];
+        ldr_file_entry *slot = &writer->slots[i];
         slot->stored_name = ldr_map_get(&self.names, slot->output->name, 0);
         done = slot->stored_name != NULL;
     }

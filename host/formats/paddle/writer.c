@@ -29,21 +29,21 @@ static ldr_status split_prefix(ldr_writer *writer, ldr_error *error) {
 }
 
 static ldr_status check_job(const ldr_writer *writer, ldr_error *error) {
-    const ldr_manifest *manifest = writer->job->manifest;
-    int ranks = manifest->tp * manifest->pp, dp = writer->job->settings->dp;
+    const ldr_outputs *outputs = writer->job->outputs;
+    int ranks = outputs->tp * outputs->pp, dp = writer->job->settings->dp;
     if ((int64_t)ranks * dp > LDR_MAX_RANKS)
         return ldr_fail(error, LDR_ERROR_USAGE, "tp * pp * dp passes the limit of %d ranks",
                         LDR_MAX_RANKS);
-    if (manifest->rank >= ranks * dp)
+    if (outputs->rank >= ranks * dp)
         return ldr_fail(error, LDR_ERROR_USAGE,
                         "rank %d is not among the %d ranks of tp %d, pp %d and dp %d. Paddle's "
                         "files list every rank, so give --dp the number of replicas",
-                        manifest->rank, ranks * dp, manifest->tp, manifest->pp, dp);
-    if (manifest->layout != LDR_LAYOUT_PARTS && ranks > 1)
+                        outputs->rank, ranks * dp, outputs->tp, outputs->pp, dp);
+    if (outputs->layout != LDR_LAYOUT_PARTS && ranks > 1)
         return ldr_fail(error, LDR_ERROR_USAGE,
                         "ranks in the %s layout cannot be written as Paddle's files, whose merge "
                         "would mix up fused projections. Export from the model's files instead",
-                        ldr_layout_name(manifest->layout));
+                        ldr_layout_name(outputs->layout));
     for (size_t i = 0; i < writer->slot_count; i++) {
         const ldr_output *output = writer->slots[i].output;
         if (!ldr_paddle_dtype_code(output->dtype))
@@ -87,7 +87,7 @@ static ldr_status frame_parameters(const ldr_writer *writer, const ldr_group *gr
     ldr_pickler_begin(pickler);
     ldr_pickler_dictionary(pickler);
     for (size_t i = 0; i < group->count; i++) {
-        ldr_slot *slot = &group->slots[i];
+        ldr_file_entry *slot = &group->slots[i];
         const ldr_output *output = slot->output;
         ldr_pickler_text(pickler, slot->stored_name);
         ldr_pickler_array(pickler, ldr_paddle_dtype_code(output->dtype), output->shape,
@@ -136,9 +136,9 @@ ldr_status ldr_paddle_lay_out(ldr_writer *writer, ldr_error *error) {
     const ldr_export_job *job = writer->job;
     LDR_TRY(split_prefix(writer, error));
     LDR_TRY(check_job(writer, error));
-    if (job->manifest->layout == LDR_LAYOUT_PARTS)
+    if (job->outputs->layout == LDR_LAYOUT_PARTS)
         LDR_TRY(ldr_paddle_name_slots(writer, error));
-    writer->replicas = job->manifest->rank < 0 ? (size_t)job->settings->dp : 1;
+    writer->replicas = job->outputs->rank < 0 ? (size_t)job->settings->dp : 1;
     writer->replica_stride = writer->groups.count * FILES_PER_RANK;
     ldr_pickler pickler = {0};
     ldr_status status = declare_files(writer, &pickler, error);
@@ -156,7 +156,7 @@ static void put_list_entry(ldr_pickler *pickler, const char *key, const int64_t 
 /* `ranks` has room for tp * dp. */
 static void put_attributes(const ldr_writer *writer, const ldr_group *group, int64_t *ranks,
                            ldr_pickler *pickler) {
-    int64_t tp = writer->job->manifest->tp, pp = writer->job->manifest->pp;
+    int64_t tp = writer->job->outputs->tp, pp = writer->job->outputs->pp;
     int64_t dp = writer->job->settings->dp, stage = group->rank / tp % pp;
     for (int64_t i = 0; i < dp * tp; i++)
         ranks[i] = i / tp * pp * tp + stage * tp + i % tp;
@@ -207,7 +207,7 @@ static ldr_status finish_rank(ldr_writer *writer, const ldr_group *group, int64_
 }
 
 ldr_status ldr_paddle_finish(ldr_writer *writer, ldr_error *error) {
-    size_t stage_ranks = (size_t)writer->job->manifest->tp * (size_t)writer->job->settings->dp;
+    size_t stage_ranks = (size_t)writer->job->outputs->tp * (size_t)writer->job->settings->dp;
     int64_t *ranks = LDR_NEW(&writer->staging.arena, int64_t, stage_ranks);
     ldr_pickler pickler = {0};
     ldr_status status = ranks ? LDR_OK : ldr_out_of_memory(error);

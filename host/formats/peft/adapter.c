@@ -41,7 +41,7 @@ static const key_suffix suffixes[] = {
 };
 
 typedef struct draft {
-    ldr_change change;
+    ldr_lora_delta change;
     const char *module;
     bool a_of_embedding, b_of_embedding;
 } draft;
@@ -94,7 +94,7 @@ static ldr_status assign_tensor(adapter_reader *reader, const ldr_stored *tensor
     draft *target = draft_for(reader, module, suffix);
     if (!target)
         return ldr_out_of_memory(error);
-    ldr_change *change = &target->change;
+    ldr_lora_delta *change = &target->change;
     const ldr_stored **slots[] = {&change->a, &change->b, &change->magnitude, &change->replacement};
     if (*slots[suffix->role])
         return ldr_fail(error, LDR_ERROR_MODEL, "%s: %s and %s state the same part of %s twice",
@@ -138,7 +138,7 @@ static ldr_status check_magnitude(const ldr_lora_config *config, const draft *up
 }
 
 static ldr_status finish_update(const ldr_lora_config *config, draft *update, ldr_error *error) {
-    ldr_change *change = &update->change;
+    ldr_lora_delta *change = &update->change;
     const ldr_stored *a = change->a, *b = change->b;
     const ldr_stored *any = a ? a : b ? b : change->magnitude;
     int64_t rank;

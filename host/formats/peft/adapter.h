@@ -6,7 +6,7 @@
 
 /* All that an adapter does to one tensor. The reader has checked that a and b come as a pair of
  * float matrices of the configured rank; the planner checks them against the model. */
-typedef struct ldr_change {
+typedef struct ldr_lora_delta {
     const char *name;              /* the base tensor: "model.layers.0.mlp.up_proj.weight" */
     const ldr_stored *replacement; /* takes the base tensor's place before any update; or NULL */
     const ldr_stored *a, *b;       /* [r, in] and [out, r]; or NULL */
@@ -15,11 +15,11 @@ typedef struct ldr_change {
     bool embedding;              /* the base tensor's rows are the update's inputs */
     bool transposed;             /* it is said to be [in, out]: an embedding, or fan_in_fan_out */
     bool replacement_is_trained; /* a saved module or bias, not a copy of the frozen base layer */
-} ldr_change;
+} ldr_lora_delta;
 
 typedef struct ldr_adapter {
     ldr_checkpoint checkpoint; /* its tensors, and adapter_config.json as the configuration */
-    LDR_LIST(ldr_change) changes;
+    LDR_LIST(ldr_lora_delta) changes;
 } ldr_adapter;
 
 /* Every stored tensor ends up in a change, or this fails. Close it after a failure too. */

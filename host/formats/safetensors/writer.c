@@ -65,13 +65,13 @@ static bool make_header(const ldr_writer *writer, const ldr_group *group, charac
     return done;
 }
 
-static int size_alignment(const ldr_slot *slot) {
+static int size_alignment(const ldr_file_entry *slot) {
     return __builtin_ctzll(slot->output->bytes | 8);
 }
 
 /* The format allows no padding, so tensors whose size would misalign the next one go last. */
 static int compare_slots(const void *left, const void *right) {
-    const ldr_slot *a = left, *b = right;
+    const ldr_file_entry *a = left, *b = right;
     int difference = size_alignment(b) - size_alignment(a);
     return difference ? difference : (a->output > b->output) - (a->output < b->output);
 }
@@ -99,7 +99,7 @@ static ldr_status lay_out_group(ldr_writer *writer, ldr_group *group, ldr_error 
     group->file = writer->staging.files.count;
     uint64_t offset = header.count;
     for (size_t i = 0; i < group->count; i++) {
-        ldr_slot *slot = &group->slots[i];
+        ldr_file_entry *slot = &group->slots[i];
         if (ldr_equal(slot->stored_name, "__metadata__"))
             return ldr_fail(error, LDR_ERROR_MODEL,
                             "safetensors cannot hold a tensor named __metadata__");
@@ -141,11 +141,11 @@ static bool has_index(const ldr_writer *writer) {
 }
 
 ldr_status ldr_safetensors_lay_out(ldr_writer *writer, ldr_error *error) {
-    const ldr_manifest *manifest = writer->job->manifest;
-    if (manifest->rank < 0 && manifest->tp * manifest->pp == 1) {
+    const ldr_outputs *outputs = writer->job->outputs;
+    if (outputs->rank < 0 && outputs->tp * outputs->pp == 1) {
         LDR_TRY(cut_into_shards(writer, error));
-        if (manifest->layout == LDR_LAYOUT_HF && manifest->config)
-            LDR_TRY(ldr_companions_lay_out(writer, error));
+        if (outputs->layout == LDR_LAYOUT_HF && outputs->config)
+            LDR_TRY(ldr_side_files_lay_out(writer, error));
     }
     for (size_t i = 0; i < writer->groups.count; i++)
         LDR_TRY(lay_out_group(writer, &writer->groups.items[i], error));
@@ -157,7 +157,7 @@ static json_t *make_index(const ldr_writer *writer) {
     json_int_t total = 0;
     bool done = map != NULL;
     for (size_t i = 0; done && i < writer->slot_count; i++) {
-        const ldr_slot *slot = &writer->slots[i];
+        const ldr_file_entry *slot = &writer->slots[i];
         json_t *file = json_string(writer->staging.files.items[slot->file].name);
         done = json_object_set_new(map, slot->stored_name, file) == 0;
         total += (json_int_t)slot->output->bytes;
@@ -182,5 +182,5 @@ ldr_status ldr_safetensors_finish(ldr_writer *writer, ldr_error *error) {
     if (has_index(writer))
         LDR_TRY(ldr_write_json_file(writer, writer->staging.files.count - 1, make_index(writer),
                                     error));
-    return writer->companion_names ? ldr_companions_finish(writer, error) : LDR_OK;
+    return writer->side_file_names ? ldr_side_files_finish(writer, error) : LDR_OK;
 }
