@@ -92,3 +92,7 @@ def pythia():
 @pytest.fixture(scope="session")
 def gpt2():
     return hub_model("openai-community/gpt2")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "full: run by `make test-peers`, and left out of CI")
