@@ -3,15 +3,12 @@
 #include "host/api/model.h"
 #include "host/base/text.h"
 #include "host/checkpoint/hub.h"
+#include "host/options/table.h"
 
 #include <errno.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <unistd.h>
-
-/* These do not bear on the load. Any other is sent, so that a server refuses what it cannot do. */
-static const char *const local_keys[] = {"server", "max_shard_size", "force",
-                                         "depth",  "zero3",          "input_shape"};
 
 static ldr_status set_member(json_t *body, const char *key, json_t *value, ldr_error *error) {
     return json_object_set_new(body, key, value) == 0 ? LDR_OK : ldr_out_of_memory(error);
@@ -26,7 +23,7 @@ static bool is_utf8(const char *text) {
 
 static ldr_status set_path(ldr_attach_request *request, const char *key, const char *path,
                            ldr_arena *arena, ldr_error *error) {
-    if (path[0] != '/') {
+    if (path[0] != '/' && !strstr(path, "://")) {
         char folder[PATH_MAX];
         if (!getcwd(folder, sizeof folder))
             return ldr_fail(error, LDR_ERROR_IO, "%s: cannot find the current folder: %s", path,
@@ -105,12 +102,17 @@ ldr_status ldr_attach_request_make(const char *path, const ldr_options *options,
     *request = (ldr_attach_request){.body = ldr_options_stated(options)};
     if (!request->body)
         return ldr_out_of_memory(error);
-    for (size_t i = 0; i < LDR_COUNT(local_keys); i++)
-        json_object_del(request->body, local_keys[i]);
     LDR_TRY(locate(path, arena, &request->path, error));
     LDR_TRY(set_path(request, "path", request->path, arena, error));
-    if (settings->lora)
-        LDR_TRY(set_path(request, "lora", settings->lora, arena, error));
+    /* All but the caller's own are sent, so that a server refuses what it cannot do. */
+    for (size_t i = 0; i < ldr_option_count; i++) {
+        const ldr_option *option = &ldr_option_table[i];
+        const char *file = ldr_option_path(option, settings);
+        if (option->effect == LDR_EFFECT_CALLER)
+            json_object_del(request->body, option->key);
+        else if (file)
+            LDR_TRY(set_path(request, option->key, file, arena, error));
+    }
     LDR_TRY(set_rank(request->body, settings, error));
     return set_gpus(request->body, settings, arena, error);
 }

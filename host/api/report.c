@@ -2,9 +2,11 @@
 
 #include "host/json/hjson.h"
 #include "host/model/description.h"
+#include "host/plan/content.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 #include <uv.h>
 #include <xxhash.h>
 
@@ -37,9 +39,13 @@ void ldr_report_set(ldr_report *report, const char *key, json_t *value) {
 /* Changes with the files, the plugin, and each setting that decides the tensors' contents. */
 static json_t *identity_of(const ldr_model *model) {
     const ldr_outputs *outputs = &model->bound.outputs;
-    int64_t choices[] = {outputs->layout, outputs->tp,           outputs->pp,
-                         outputs->rank,   model->settings.dtype, model->settings.lora != NULL};
-    uint64_t hash = XXH3_64bits(choices, sizeof choices);
+    json_t *content = ldr_content_of(outputs, &model->settings);
+    char *text = json_dumps(content, JSON_SORT_KEYS | JSON_COMPACT);
+    json_decref(content);
+    if (!text)
+        return NULL;
+    uint64_t hash = XXH3_64bits_withSeed(text, strlen(text), (uint64_t)outputs->rank);
+    free(text);
     for (size_t i = 0; i < model->files.sources.count; i++)
         hash = XXH3_64bits_withSeed(&model->files.sources.items[i]->identity,
                                     sizeof(ldr_file_identity), hash);

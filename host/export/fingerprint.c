@@ -3,6 +3,7 @@
 
 #include "host/base/checked.h"
 #include "host/base/text.h"
+#include "host/plan/content.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -84,6 +85,30 @@ static ldr_status add_checkpoint(XXH3_state_t *hash, const ldr_checkpoint *check
     return LDR_OK;
 }
 
+/* The content options of release 1.0 keep their form, so that its ranks and today's make one set.
+ * Of those, the adapter enters by its bytes, and the format by the layout that it chooses. */
+static ldr_status add_content(XXH3_state_t *hash, const ldr_outputs *outputs,
+                              const ldr_settings *settings, ldr_error *error) {
+    static const char *const released[] = {"layout", "plugin", "dtype", "tp",
+                                           "pp",     "lora",   "format"};
+    json_t *content = ldr_content_of(outputs, settings);
+    if (!content)
+        return ldr_out_of_memory(error);
+    add_text(hash, json_string_value(json_object_get(content, "layout")));
+    add_text(hash, outputs->plugin);
+    add_text(hash, ldr_dtype_of(settings->dtype)->name);
+    add_number(hash, (uint64_t)outputs->tp);
+    add_number(hash, (uint64_t)outputs->pp);
+    for (size_t i = 0; i < LDR_COUNT(released); i++) {
+        const json_t *value = json_object_get(content, released[i]);
+        if (!json_is_object(value) && !json_is_array(value)) /* as a layout file's rules are */
+            json_object_del(content, released[i]);
+    }
+    ldr_status status = json_object_size(content) > 0 ? add_json(hash, content, error) : LDR_OK;
+    json_decref(content);
+    return status;
+}
+
 ldr_status ldr_fingerprint_of(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter,
                               const ldr_outputs *outputs, const ldr_settings *settings,
                               ldr_fingerprint *fingerprint, ldr_error *error) {
@@ -91,12 +116,9 @@ ldr_status ldr_fingerprint_of(const ldr_checkpoint *checkpoint, const ldr_adapte
     if (!hash)
         return ldr_out_of_memory(error);
     XXH3_128bits_reset(hash);
-    add_text(hash, ldr_layout_name(outputs->layout));
-    add_text(hash, outputs->plugin);
-    add_text(hash, ldr_dtype_of(settings->dtype)->name);
-    add_number(hash, (uint64_t)outputs->tp);
-    add_number(hash, (uint64_t)outputs->pp);
-    ldr_status status = add_checkpoint(hash, checkpoint, error);
+    ldr_status status = add_content(hash, outputs, settings, error);
+    if (status == LDR_OK)
+        status = add_checkpoint(hash, checkpoint, error);
     if (status == LDR_OK && adapter)
         status = add_checkpoint(hash, &adapter->checkpoint, error);
     XXH128_hash_t digest = XXH3_128bits_digest(hash);

@@ -1,47 +1,9 @@
-/* The table of options, and the statements that ldr_options collects. Private to options/. */
+/* The values of options, and the statements that ldr_options collects. Private to options/. */
 #ifndef LDR_OPTIONS_OPTION_H
 #define LDR_OPTIONS_OPTION_H
 
 #include "host/base/list.h"
-#include "host/options/settings.h"
-
-typedef enum ldr_option_kind {
-    LDR_OPTION_SWITCH,
-    LDR_OPTION_CHOICE,
-    LDR_OPTION_COUNT, /* a whole number */
-    LDR_OPTION_SIZE,  /* bytes, with a unit */
-    LDR_OPTION_NAME,
-    LDR_OPTION_PATH,
-    LDR_OPTION_PATHS, /* repeatable */
-    LDR_OPTION_DEVICE,
-    LDR_OPTION_BUDGETS,
-    LDR_OPTION_SHAPE
-} ldr_option_kind;
-
-typedef struct ldr_choice {
-    const char *name; /* NULL ends a list; a value's first name is the one shown */
-    int value;
-} ldr_choice;
-
-typedef struct ldr_option {
-    const char *key;
-    ldr_option_kind kind;
-    size_t offset, size;       /* of its field in ldr_settings */
-    int64_t lowest, highest;   /* of a count or a size; a field below `lowest` is unset */
-    const ldr_choice *choices; /* of a choice */
-    size_t count_offset;       /* of the field that counts the paths */
-} ldr_option;
-
-extern const ldr_option ldr_option_table[];
-extern const size_t ldr_option_count;
-extern const ldr_settings ldr_default_settings;
-
-/* Compares keys, for which - and _ are the same. */
-bool ldr_same_key(const char *a, const char *b);
-/* NULL if there is none. */
-const ldr_option *ldr_option_find(const char *key);
-/* Appends the key that was probably meant, or else all keys. */
-void ldr_option_suggest(const char *key, ldr_error *error);
+#include "host/options/table.h"
 
 /* Parses `text` into the option's field. The error says only what was expected. */
 ldr_status ldr_option_parse(const ldr_option *option, const char *text, ldr_arena *arena,

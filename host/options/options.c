@@ -48,7 +48,8 @@ static ldr_status normalise(const ldr_option *option, const char *text, ldr_aren
                             const char **value, ldr_error *error) {
     ldr_settings settings = ldr_default_settings;
     LDR_TRY(ldr_option_parse(option, text, arena, &settings, error));
-    if (takes_path(option) || option->kind == LDR_OPTION_NAME) {
+    if (takes_path(option) || option->kind == LDR_OPTION_NAME ||
+        ldr_option_path(option, &settings)) {
         *value = ldr_arena_string(arena, text);
     } else {
         json_t *shown = ldr_option_show(option, &settings);

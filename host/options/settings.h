@@ -80,6 +80,10 @@ typedef struct ldr_settings {
 ldr_status ldr_settings_resolve(const ldr_options *options, const ldr_warnings *warnings,
                                 ldr_arena *arena, ldr_settings *settings, ldr_error *error);
 
+/* The content options that are not at their defaults, as key: value. A path is only `true`: what
+ * counts is in the file. NULL when memory runs out. */
+json_t *ldr_settings_content(const ldr_settings *settings);
+
 /* The options' warning callback; empty for NULL options. */
 ldr_warnings ldr_options_warnings(const ldr_options *options);
 /* Every stated option as key: value (a list for a repeatable key), with `config` expanded, such

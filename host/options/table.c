@@ -1,5 +1,6 @@
-/* Every option: this table drives parsing, configurations, conflicts and the report. */
-#include "host/options/option.h"
+/* Every option. This table drives parsing, configurations, conflicts and the report, and decides
+ * what enters a request to a server, the server's key and an export's fingerprint. */
+#include "host/options/table.h"
 
 #include "host/base/checked.h"
 
@@ -28,46 +29,48 @@ static const ldr_choice formats[] = {
 
 #define FIELD(field) \
     .offset = offsetof(ldr_settings, field), .size = sizeof(((ldr_settings *)0)->field)
-#define OPTION(field, of_kind) .key = #field, .kind = LDR_OPTION_##of_kind, FIELD(field)
+#define OPTION(field, of_kind, of_effect) \
+    .key = #field, .kind = LDR_OPTION_##of_kind, .effect = LDR_EFFECT_##of_effect, FIELD(field)
+#define OR_FILE(field) .file_offset = offsetof(ldr_settings, field)
 #define RANGE(low, high) .lowest = (low), .highest = (high)
 #define PATHS(items, count)                                            \
     .kind = LDR_OPTION_PATHS, .offset = offsetof(ldr_settings, items), \
     .count_offset = offsetof(ldr_settings, count)
 
 const ldr_option ldr_option_table[] = {
-    {OPTION(plugin, NAME)},
-    {"plugin_dir", PATHS(plugin_dirs, plugin_dir_count)},
-    {OPTION(layout, CHOICE), .choices = layouts},
-    {OPTION(dtype, CHOICE), .choices = dtypes},
-    {OPTION(lora, PATH)},
-    {OPTION(allow_unused, SWITCH)},
-    {OPTION(allow_overflow, SWITCH)},
-    {"root", PATHS(roots, root_count)},
+    {OPTION(plugin, NAME, CONTENT)},
+    {"plugin_dir", PATHS(plugin_dirs, plugin_dir_count), .effect = LDR_EFFECT_CONFINEMENT},
+    {OPTION(layout, CHOICE, CONTENT), .choices = layouts},
+    {OPTION(dtype, CHOICE, CONTENT), .choices = dtypes},
+    {OPTION(lora, PATH, CONTENT)},
+    {OPTION(allow_unused, SWITCH, METHOD)},
+    {OPTION(allow_overflow, SWITCH, METHOD)},
+    {"root", PATHS(roots, root_count), .effect = LDR_EFFECT_CONFINEMENT},
 
-    {OPTION(tp, COUNT), RANGE(1, LDR_MAX_RANKS)},
-    {OPTION(pp, COUNT), RANGE(1, LDR_MAX_RANKS)},
-    {OPTION(dp, COUNT), RANGE(1, LDR_MAX_RANKS)},
-    {OPTION(rank, COUNT), RANGE(0, LDR_MAX_RANKS - 1)},
+    {OPTION(tp, COUNT, CONTENT), RANGE(1, LDR_MAX_RANKS)},
+    {OPTION(pp, COUNT, CONTENT), RANGE(1, LDR_MAX_RANKS)},
+    {OPTION(dp, COUNT, METHOD), RANGE(1, LDR_MAX_RANKS)},
+    {OPTION(rank, COUNT, PART), RANGE(0, LDR_MAX_RANKS - 1)},
 
-    {OPTION(device, DEVICE)},
-    {"max_memory", .kind = LDR_OPTION_BUDGETS},
-    {OPTION(reserve, SIZE), RANGE(0, LDR_MAX_BYTES)},
-    {OPTION(context, COUNT), RANGE(1, INT32_MAX)},
-    {OPTION(batch, COUNT), RANGE(1, INT32_MAX)},
-    {OPTION(shareable, SWITCH)},
-    {OPTION(server, PATH)},
+    {OPTION(device, DEVICE, PLACEMENT)},
+    {"max_memory", .kind = LDR_OPTION_BUDGETS, .effect = LDR_EFFECT_PLACEMENT},
+    {OPTION(reserve, SIZE, PLACEMENT), RANGE(0, LDR_MAX_BYTES), .server_default = true},
+    {OPTION(context, COUNT, PLACEMENT), RANGE(1, INT32_MAX)},
+    {OPTION(batch, COUNT, PLACEMENT), RANGE(1, INT32_MAX)},
+    {OPTION(shareable, SWITCH, METHOD)},
+    {OPTION(server, PATH, CALLER)},
 
-    {OPTION(io, CHOICE), .choices = io_modes},
-    {OPTION(threads, COUNT), RANGE(1, 1024)},
+    {OPTION(io, CHOICE, METHOD), .choices = io_modes, .server_default = true},
+    {OPTION(threads, COUNT, METHOD), RANGE(1, 1024), .server_default = true},
 
-    {OPTION(format, CHOICE), .choices = formats},
-    {OPTION(max_shard_size, SIZE), RANGE(1, LDR_MAX_BYTES)},
-    {OPTION(force, SWITCH)},
+    {OPTION(format, CHOICE, CONTENT), .choices = formats},
+    {OPTION(max_shard_size, SIZE, CALLER), RANGE(1, LDR_MAX_BYTES)},
+    {OPTION(force, SWITCH, CALLER)},
 
-    {OPTION(peft, SWITCH)},
-    {OPTION(depth, COUNT), RANGE(-1, INT32_MAX)},
-    {OPTION(zero3, COUNT), RANGE(1, INT32_MAX)},
-    {OPTION(input_shape, SHAPE)},
+    {OPTION(peft, SWITCH, PLACEMENT)},
+    {OPTION(depth, COUNT, CALLER), RANGE(-1, INT32_MAX)},
+    {OPTION(zero3, COUNT, CALLER), RANGE(1, INT32_MAX)},
+    {OPTION(input_shape, SHAPE, CALLER)},
 };
 
 const size_t ldr_option_count = LDR_COUNT(ldr_option_table);
@@ -89,6 +92,13 @@ const char *ldr_layout_name(ldr_layout layout) {
         if (choice->value == (int)layout)
             return choice->name;
     return "parts";
+}
+
+const char *ldr_option_path(const ldr_option *option, const ldr_settings *settings) {
+    if (option->kind != LDR_OPTION_PATH && !option->file_offset)
+        return NULL;
+    size_t offset = option->file_offset ? option->file_offset : option->offset;
+    return *(const char *const *)((const char *)settings + offset);
 }
 
 static bool same_letter(char a, char b) {

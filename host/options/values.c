@@ -101,6 +101,8 @@ static ldr_status parse_choice(const ldr_option *option, const char *text, int64
     for (const ldr_choice *choice = option->choices + 1; choice->name; choice++)
         if (choice->value != choice[-1].value)
             ldr_error_append(error, ", %s", choice->name);
+    if (option->file_offset)
+        ldr_error_append(error, ", or a file, such as ./mine");
     return LDR_ERROR_USAGE;
 }
 
@@ -219,7 +221,7 @@ static ldr_status parse_shape(const char *text, int64_t shape[2], ldr_error *err
 
 static ldr_status parse_path(const ldr_option *option, const char *text, ldr_arena *arena,
                              ldr_settings *settings, ldr_error *error) {
-    char *field = (char *)settings + option->offset;
+    char *field = (char *)settings + (option->file_offset ? option->file_offset : option->offset);
     if (!*text)
         return expected(error, "%s", option->kind == LDR_OPTION_NAME ? "a name" : "a path");
     const char *copy = ldr_arena_string(arena, text);
@@ -244,6 +246,9 @@ static ldr_status parse_path(const ldr_option *option, const char *text, ldr_are
 ldr_status ldr_option_parse(const ldr_option *option, const char *text, ldr_arena *arena,
                             ldr_settings *settings, ldr_error *error) {
     int64_t value = 0;
+    /* A bare word is a choice, so that a slip is not reported as a missing file. */
+    if (option->file_offset && strpbrk(text, "./"))
+        return parse_path(option, text, arena, settings, error);
     switch (option->kind) {
     case LDR_OPTION_NAME:
     case LDR_OPTION_PATH:
@@ -323,6 +328,9 @@ json_t *ldr_option_show(const ldr_option *option, const ldr_settings *settings) 
     static const char *const device_kinds[] = {"auto", "cpu", "cuda"};
     const char *field = (const char *)settings + option->offset;
     const int64_t *shape = settings->input_shape;
+    const char *path = ldr_option_path(option, settings);
+    if (path)
+        return ldr_json_text(path);
     switch (option->kind) {
     case LDR_OPTION_NAME:
     case LDR_OPTION_PATH:
@@ -340,4 +348,28 @@ json_t *ldr_option_show(const ldr_option *option, const ldr_settings *settings) 
     default:
         return show_number(option, fetch(option, settings));
     }
+}
+
+/* Adds nothing for a default, so that a new option changes no earlier key or fingerprint. */
+static bool add_content(json_t *content, const ldr_option *option, const ldr_settings *settings) {
+    json_t *value =
+        ldr_option_path(option, settings) ? json_true() : ldr_option_show(option, settings);
+    json_t *unset = ldr_option_show(option, &ldr_default_settings);
+    bool fits = value && unset &&
+                (json_equal(value, unset) || json_object_set(content, option->key, value) == 0);
+    json_decref(value);
+    json_decref(unset);
+    return fits;
+}
+
+json_t *ldr_settings_content(const ldr_settings *settings) {
+    json_t *content = json_object();
+    for (size_t i = 0; content && i < ldr_option_count; i++) {
+        const ldr_option *option = &ldr_option_table[i];
+        if (option->effect == LDR_EFFECT_CONTENT && !add_content(content, option, settings)) {
+            json_decref(content);
+            return NULL;
+        }
+    }
+    return content;
 }

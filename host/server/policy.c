@@ -1,6 +1,7 @@
 #include "host/server/policy.h"
 
 #include "host/base/text.h"
+#include "host/options/table.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -66,9 +67,10 @@ static ldr_status sort_options(json_t *stated, server_policy *policy, ldr_error 
     json_t *value;
     json_object_foreach(stated, key, value) {
         json_t *home = NULL;
-        if (ldr_equal(key, "root") || ldr_equal(key, "plugin_dir"))
+        const ldr_option *option = ldr_option_find(key);
+        if (option && option->effect == LDR_EFFECT_CONFINEMENT)
             home = policy->confinement;
-        else if (ldr_equal(key, "io") || ldr_equal(key, "threads") || ldr_equal(key, "reserve"))
+        else if (option && option->server_default)
             home = policy->defaults;
         else if (ldr_equal(key, "device") || ldr_equal(key, "max_memory"))
             policy->restricted = true;

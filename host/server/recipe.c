@@ -1,20 +1,8 @@
 #include "host/server/recipe.h"
 
 #include "host/base/text.h"
+#include "host/options/table.h"
 #include "host/server/devices.h"
-
-static const char *const placement_keys[] = {"device",  "max_memory", "reserve",
-                                             "context", "batch",      "peft"};
-static const char *const other_load_keys[] = {
-    "plugin", "layout", "dtype", "lora", "allow_unused", "allow_overflow", "tp",
-    "pp",     "dp",     "rank",  "io",   "threads",      "format",         "shareable"};
-
-static bool is_among(const char *key, const char *const *keys, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (ldr_equal(key, keys[i]))
-            return true;
-    return false;
-}
 
 void add_warning(void *warnings, const char *message) {
     for (size_t i = 0; i < json_array_size(warnings); i++)
@@ -38,11 +26,11 @@ static ldr_status check_options(json_t *options, ldr_error *error) {
     const char *key;
     json_t *value;
     json_object_foreach(options, key, value) {
-        if (ldr_equal(key, "root") || ldr_equal(key, "plugin_dir") || ldr_equal(key, "serve"))
+        const ldr_option *option = ldr_option_find(key);
+        if (option ? option->effect == LDR_EFFECT_CONFINEMENT : ldr_equal(key, "serve"))
             return ldr_fail(error, LDR_ERROR_DENIED,
                             "a client cannot set %s; give it to `loader serve`", key);
-        if (!is_among(key, placement_keys, LDR_COUNT(placement_keys)) &&
-            !is_among(key, other_load_keys, LDR_COUNT(other_load_keys)))
+        if (!option || option->effect == LDR_EFFECT_CALLER)
             return ldr_fail(error, LDR_ERROR_USAGE, "%s is not an option of a load", key);
     }
     const char *plugin = json_string_value(json_object_get(options, "plugin"));
@@ -129,8 +117,11 @@ static ldr_status identify(recipe *self, const server_policy *policy, json_t *wa
     if (!self->folder)
         return ldr_out_of_memory(error);
     self->key = json_pack("[O]", self->identity);
-    for (size_t i = 0; i < LDR_COUNT(placement_keys); i++) {
-        json_t *value = json_object_get(self->options, placement_keys[i]);
+    for (size_t i = 0; i < ldr_option_count; i++) {
+        const ldr_option *option = &ldr_option_table[i];
+        if (option->effect != LDR_EFFECT_PLACEMENT && option->effect != LDR_EFFECT_CHECKING)
+            continue;
+        json_t *value = json_object_get(self->options, option->key);
         if (json_array_append(self->key, value ? value : json_null()) != 0)
             return ldr_out_of_memory(error);
     }

@@ -10,7 +10,7 @@ typedef struct recipe {
     json_t *folder; /* with the tokenizer; two that link to the same weights share a load */
     json_t *options;
     json_t *identity; /* of the files, the plugin, and the options that shape the tensors */
-    json_t *key;      /* the identity and the placement options: equal keys share a load */
+    json_t *key;      /* with the options of placement and checking: equal keys share a load */
     bool allow_overflow;
     bool states_budgets;
     bool devices[SERVER_SLOTS]; /* that it may be placed on */
