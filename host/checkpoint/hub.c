@@ -55,13 +55,13 @@ static ldr_status find_snapshot(ldr_checkpoint *checkpoint, const char *reposito
     if (!reference)
         return ldr_out_of_memory(error);
     LDR_TRY(ldr_files_permit(checkpoint->files, reference, error));
-    if (ldr_path_exists(reference))
+    if (ldr_files_exists(checkpoint->files, reference))
         LDR_TRY(ldr_read_line_file(checkpoint, reference, &revision, error));
     const char *path = ldr_arena_format(arena, "%s/snapshots/%s", repository, revision);
     if (!path)
         return ldr_out_of_memory(error);
     LDR_TRY(ldr_files_permit(checkpoint->files, path, error));
-    if (ldr_path_stays_inside(revision) && ldr_path_is_folder(path))
+    if (ldr_path_stays_inside(revision) && ldr_files_is_folder(checkpoint->files, path))
         *snapshot = path;
     return LDR_OK;
 }
@@ -92,7 +92,7 @@ static ldr_status find_in_cache(ldr_checkpoint *checkpoint, const char *text, co
 }
 
 static ldr_status take_local(ldr_checkpoint *checkpoint, const char *path, ldr_error *error) {
-    if (strstr(path, "models--") && ldr_path_is_folder(path))
+    if (strstr(path, "models--") && ldr_files_is_folder(checkpoint->files, path))
         LDR_TRY(find_snapshot(checkpoint, path, "main", &checkpoint->path, error));
     if (!checkpoint->path)
         checkpoint->path = ldr_arena_string(&checkpoint->arena, path);
@@ -102,7 +102,7 @@ static ldr_status take_local(ldr_checkpoint *checkpoint, const char *path, ldr_e
 ldr_status ldr_locate(ldr_checkpoint *checkpoint, const char *path, ldr_error *error) {
     hub_name name;
     ldr_status permitted = ldr_files_permit(checkpoint->files, path, error);
-    if (permitted == LDR_OK && ldr_path_exists(path))
+    if (permitted == LDR_OK && ldr_files_exists(checkpoint->files, path))
         return take_local(checkpoint, path, error);
     bool in_hub_form = parse_name(path, &name);
     if (permitted != LDR_OK) {

@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 bool ldr_source_is_file(const ldr_source *source) {
-    return source->handle->descriptor >= 0;
+    return ldr_source_descriptor(source) >= 0;
 }
 
 /* mincore tells the truth only to those who own the file or may write it. */
@@ -41,7 +41,7 @@ static bool absent_by_reading(int descriptor, uint64_t offset) {
 }
 
 bool ldr_source_is_cold(const ldr_source *source, const uint64_t *offsets, size_t count) {
-    int descriptor = source->handle->descriptor;
+    int descriptor = ldr_source_descriptor(source);
     if (!ldr_source_is_file(source))
         return false;
     bool (*absent)(int, uint64_t) =
@@ -64,7 +64,7 @@ ldr_status ldr_direct_read(ldr_direct *direct, const ldr_source *source, uint64_
     if (direct->source != source) {
         ldr_direct_close(direct);
         /* Through the descriptor, so that it is the file that was checked and parsed. */
-        ldr_descriptor_path path = ldr_descriptor_path_of(source->handle->descriptor);
+        ldr_descriptor_path path = ldr_descriptor_path_of(ldr_source_descriptor(source));
         *direct = (ldr_direct){source, open(path.text, O_RDONLY | O_CLOEXEC | O_DIRECT)};
     }
     if (direct->descriptor < 0)

@@ -1,13 +1,11 @@
-/* What stands behind a source. Private to storage/. */
+/* What stands behind a local file. Private to storage/. */
 #ifndef LDR_STORAGE_HANDLE_H
 #define LDR_STORAGE_HANDLE_H
 
-#include "host/storage/source.h"
+#include "host/storage/store.h"
 
-struct ldr_source_handle {
-    int descriptor;    /* -1 for memory */
-    const char *bytes; /* NULL for a file */
-};
+/* The descriptor of a source that is a local file; else -1. */
+int ldr_source_descriptor(const ldr_source *source);
 
 /* A name under /proc that leads to an open file, wherever its own name now leads. */
 typedef struct ldr_descriptor_path {
@@ -16,6 +14,7 @@ typedef struct ldr_descriptor_path {
 
 ldr_descriptor_path ldr_descriptor_path_of(int descriptor);
 
+ldr_status ldr_local_permit(const ldr_files *files, const char *path, ldr_error *error);
 /* LDR_ERROR_DENIED if there are roots and the open file, named `path`, lies outside them. */
 ldr_status ldr_files_permit_opened(const ldr_files *files, int descriptor, const char *path,
                                    ldr_error *error);

@@ -67,7 +67,8 @@ static bool resolve(const char *path, char resolved[PATH_MAX]) {
 static bool under_a_root(const ldr_files *files, const char *resolved) {
     for (size_t i = 0; i < files->root_count; i++) {
         char root[PATH_MAX];
-        if (!resolve(files->roots[i], root) || !ldr_starts_with(resolved, root))
+        if (ldr_is_url(files->roots[i]) || !resolve(files->roots[i], root) ||
+            !ldr_starts_with(resolved, root))
             continue;
         char next = resolved[strlen(root)];
         if (next == '/' || next == '\0')
@@ -76,18 +77,18 @@ static bool under_a_root(const ldr_files *files, const char *resolved) {
     return false;
 }
 
-static ldr_status deny(const ldr_files *files, const char *path, ldr_error *error) {
+ldr_status ldr_files_deny(const ldr_files *files, const char *path, ldr_error *error) {
     ldr_error_set(error, LDR_ERROR_DENIED, "%s leads outside the permitted roots:", path);
     for (size_t i = 0; i < files->root_count; i++)
         ldr_error_append(error, "%s %s", i ? "," : "", files->roots[i]);
     return LDR_ERROR_DENIED;
 }
 
-ldr_status ldr_files_permit(const ldr_files *files, const char *path, ldr_error *error) {
+ldr_status ldr_local_permit(const ldr_files *files, const char *path, ldr_error *error) {
     char resolved[PATH_MAX];
     if (!files->root_count || (resolve(path, resolved) && under_a_root(files, resolved)))
         return LDR_OK;
-    return deny(files, path, error);
+    return ldr_files_deny(files, path, error);
 }
 
 ldr_status ldr_files_permit_opened(const ldr_files *files, int descriptor, const char *path,
@@ -99,5 +100,5 @@ ldr_status ldr_files_permit_opened(const ldr_files *files, int descriptor, const
         return ldr_fail(error, LDR_ERROR_DENIED,
                         "cannot check that %s lies under a permitted root (%s): mount /proc", path,
                         ldr_errno_text(errno));
-    return under_a_root(files, resolved) ? LDR_OK : deny(files, path, error);
+    return under_a_root(files, resolved) ? LDR_OK : ldr_files_deny(files, path, error);
 }

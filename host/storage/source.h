@@ -1,10 +1,10 @@
-/* Sources of byte ranges. Every file of a model is opened through one ldr_files, which owns them
- * and confines them to the permitted roots. */
+/* Sources of byte ranges. Every file of a model is found and opened through one ldr_files, which
+ * picks the store by the path, owns the sources and confines them to the permitted roots. */
 #ifndef LDR_STORAGE_SOURCE_H
 #define LDR_STORAGE_SOURCE_H
 
-#include "host/base/arena.h"
 #include "host/base/list.h"
+#include "host/storage/path.h"
 
 /* Which file this is, and whether it has changed. */
 typedef struct ldr_file_identity {
@@ -17,7 +17,9 @@ typedef struct ldr_source {
     uint64_t size;
     uint32_t number; /* its position in ldr_files */
     ldr_file_identity identity;
-    struct ldr_source_handle *handle; /* private to storage/ */
+    uint64_t request_cost; /* a read of its own takes about as long as this many bytes more */
+    const struct ldr_store *store; /* these two are private to storage/ */
+    void *handle;
 } ldr_source;
 
 /* Zero it, and perhaps set the roots. */
@@ -27,6 +29,26 @@ typedef struct ldr_files {
     LDR_LIST(ldr_source *) sources;
     ldr_arena arena;
 } ldr_files;
+
+typedef struct ldr_folder {
+    const char *path;
+    LDR_LIST(const char *) names; /* sorted; dangling links too */
+} ldr_folder;
+
+/* An empty set that reaches what `files` reaches, in the same versions. Close it first. */
+ldr_files ldr_files_beside(const ldr_files *files);
+
+/* True for a dangling link too, and where a failure hides the answer: opening it then says why. */
+bool ldr_files_exists(ldr_files *files, const char *path);
+bool ldr_files_is_folder(ldr_files *files, const char *path);
+bool ldr_files_is_dangling(ldr_files *files, const char *path);
+/* The names that do not start with a dot. The strings last as long as `files`. Free
+ * folder->names.items after a failure too. */
+ldr_status ldr_files_list(ldr_files *files, const char *path, ldr_folder *folder, ldr_error *error);
+/* The same for the names that do. */
+ldr_status ldr_files_list_hidden(ldr_files *files, const char *path, ldr_folder *folder,
+                                 ldr_error *error);
+bool ldr_folder_has(const ldr_folder *folder, const char *name);
 
 /* LDR_ERROR_DENIED if there are roots and `path`, which need not exist, leads outside them. */
 ldr_status ldr_files_permit(const ldr_files *files, const char *path, ldr_error *error);

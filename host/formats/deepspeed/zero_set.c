@@ -124,7 +124,8 @@ static ldr_status find_config_folder(ldr_checkpoint *checkpoint, const ldr_folde
     const char *config = parent ? ldr_path_join(&checkpoint->arena, parent, "config.json") : NULL;
     if (!config)
         return ldr_out_of_memory(error);
-    if (ldr_files_permit(checkpoint->files, config, NULL) == LDR_OK && ldr_path_exists(config))
+    if (ldr_files_permit(checkpoint->files, config, NULL) == LDR_OK &&
+        ldr_files_exists(checkpoint->files, config))
         checkpoint->folder = parent;
     return LDR_OK;
 }
@@ -138,7 +139,7 @@ ldr_status ldr_zero_add(ldr_checkpoint *checkpoint, const ldr_folder *folder,
         LDR_TRY(follow_latest(checkpoint, folder, &path, error));
     }
     step_files step = {0};
-    ldr_status status = ldr_folder_list(checkpoint, path, &step.folder, error);
+    ldr_status status = ldr_files_list(checkpoint->files, path, &step.folder, error);
     if (status == LDR_OK)
         status = find_config_folder(checkpoint, &step.folder, error);
     if (status == LDR_OK)

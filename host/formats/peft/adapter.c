@@ -187,7 +187,7 @@ static ldr_status add_tensors(ldr_checkpoint *checkpoint, const ldr_warnings *wa
         return ldr_add_weights_file(checkpoint, checkpoint->path, 0, warnings, error);
     for (size_t i = 0; i < LDR_COUNT(names); i++) {
         const char *path = ldr_path_join(&checkpoint->arena, checkpoint->folder, names[i]);
-        if (!path || ldr_path_exists(path))
+        if (!path || ldr_files_exists(checkpoint->files, path))
             return ldr_add_weights_file(checkpoint, path, 0, warnings, error);
     }
     return ldr_fail(error, LDR_ERROR_NOT_FOUND,
@@ -198,7 +198,8 @@ static ldr_status add_tensors(ldr_checkpoint *checkpoint, const ldr_warnings *wa
 static ldr_status read_config(ldr_checkpoint *checkpoint, ldr_error *error) {
     ldr_arena *arena = &checkpoint->arena;
     const char *path = checkpoint->path;
-    checkpoint->folder = ldr_path_is_folder(path) ? path : ldr_path_parent(arena, path);
+    checkpoint->folder =
+        ldr_files_is_folder(checkpoint->files, path) ? path : ldr_path_parent(arena, path);
     if (checkpoint->folder)
         checkpoint->config_path = ldr_path_join(arena, checkpoint->folder, "adapter_config.json");
     if (!checkpoint->config_path)

@@ -1,0 +1,194 @@
+/* The store of local files. */
+#include "host/base/checked.h"
+#include "host/base/text.h"
+#include "host/storage/handle.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <uv.h>
+
+/* A read of its own costs about as much as copying this many bytes. */
+enum { READ_COST = 1024 };
+
+typedef struct local_file {
+    int descriptor;
+} local_file;
+
+int ldr_source_descriptor(const ldr_source *source) {
+    const local_file *file = source->handle;
+    return source->store == &ldr_local_store ? file->descriptor : -1;
+}
+
+static bool means_missing(int number) {
+    return number == ENOENT || number == ENOTDIR;
+}
+
+static ldr_entry find(ldr_files *files, const char *path) {
+    (void)files;
+    struct stat facts;
+    if (stat(path, &facts) == 0)
+        return S_ISDIR(facts.st_mode) ? LDR_ENTRY_FOLDER : LDR_ENTRY_OTHER;
+    if (!means_missing(errno))
+        return LDR_ENTRY_OTHER;
+    return lstat(path, &facts) == 0 ? LDR_ENTRY_DANGLING : LDR_ENTRY_NONE;
+}
+
+static ldr_status listing_failure(const char *path, int number, ldr_error *error) {
+    if (number == ENOMEM)
+        return ldr_out_of_memory(error);
+    if (means_missing(number))
+        return ldr_fail(error, LDR_ERROR_NOT_FOUND, "%s is missing: there is no such folder", path);
+    return ldr_fail(error, LDR_ERROR_IO, "cannot list %s: %s", path, ldr_errno_text(number));
+}
+
+static ldr_status read_names(ldr_arena *arena, DIR *listing, ldr_folder *folder, ldr_error *error) {
+    for (;;) {
+        errno = 0;
+        const struct dirent *entry = readdir(listing);
+        if (!entry)
+            return errno ? listing_failure(folder->path, errno, error) : LDR_OK;
+        if (ldr_equal(entry->d_name, ".") || ldr_equal(entry->d_name, ".."))
+            continue;
+        const char *name = ldr_arena_string(arena, entry->d_name);
+        if (!name || !LDR_PUSH(&folder->names, name))
+            return ldr_out_of_memory(error);
+    }
+}
+
+static ldr_status list(ldr_files *files, ldr_folder *folder, ldr_error *error) {
+    DIR *listing = opendir(folder->path);
+    if (!listing)
+        return listing_failure(folder->path, errno, error);
+    ldr_status status = read_names(&files->arena, listing, folder, error);
+    closedir(listing);
+    return status;
+}
+
+static ldr_file_identity identity_of(const struct stat *facts) {
+    /* Unsigned, since a file may claim any date. */
+    uint64_t modified_ns =
+        (uint64_t)facts->st_mtim.tv_sec * 1000000000 + (uint64_t)facts->st_mtim.tv_nsec;
+    return (ldr_file_identity){facts->st_dev, facts->st_ino, (uint64_t)facts->st_size,
+                               (int64_t)modified_ns};
+}
+
+static ldr_status open_failure(const char *path, int number, ldr_error *error) {
+    char target[PATH_MAX];
+    if (means_missing(number)) {
+        ssize_t length = readlink(path, target, sizeof target);
+        if (length > 0)
+            return ldr_fail(error, LDR_ERROR_NOT_FOUND,
+                            "%s is a dangling link: its target %.*s is missing. Download the model "
+                            "again, or copy it with its links followed (cp -L)",
+                            path, (int)length, target);
+        return ldr_fail(error, LDR_ERROR_NOT_FOUND, "%s is missing: there is no such file", path);
+    }
+    return ldr_fail(error, number == ENOMEM ? LDR_ERROR_MEMORY : LDR_ERROR_IO,
+                    "cannot open %s: %s%s", path, ldr_errno_text(number),
+                    number == EMFILE ? ". Raise the limit with `ulimit -n`" : "");
+}
+
+static ldr_status adopt_file(ldr_files *files, ldr_source *source, int descriptor,
+                             ldr_error *error) {
+    const char *path = source->path;
+    /* Again on the descriptor: a link may have been swapped since the name was checked. */
+    LDR_TRY(ldr_files_permit_opened(files, descriptor, path, error));
+    struct stat facts;
+    if (fstat(descriptor, &facts) != 0)
+        return open_failure(path, errno, error);
+    if (!S_ISREG(facts.st_mode))
+        return ldr_fail(error, LDR_ERROR_MODEL, "%s is %s, not a regular file", path,
+                        S_ISDIR(facts.st_mode) ? "a folder" : "a pipe or a device");
+    if (fcntl(descriptor, F_SETFL, 0) != 0)
+        return open_failure(path, errno, error);
+    source->identity = identity_of(&facts);
+    source->size = source->identity.size;
+    source->request_cost = READ_COST;
+    source->handle =
+        ldr_arena_copy(&files->arena, &(local_file){descriptor}, 1, sizeof(local_file));
+    return source->handle ? LDR_OK : ldr_out_of_memory(error);
+}
+
+static ldr_status open_file(ldr_files *files, ldr_source *source, ldr_error *error) {
+    int descriptor;
+    do /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
+        descriptor = open(source->path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
+    while (descriptor < 0 && errno == EINTR);
+    if (descriptor < 0)
+        return open_failure(source->path, errno, error);
+    ldr_status status = adopt_file(files, source, descriptor, error);
+    if (status != LDR_OK)
+        close(descriptor);
+    return status;
+}
+
+static void close_file(const ldr_source *source) {
+    close(ldr_source_descriptor(source));
+}
+
+int ldr_read_fully(int descriptor, uint64_t offset, char *buffer, size_t needed, size_t length) {
+    for (size_t done = 0; done < needed;) {
+        uv_fs_t request;
+        uv_buf_t rest = uv_buf_init(buffer + done, (unsigned)LDR_MIN(length - done, LDR_GIB));
+        /* With no callback the read runs on this thread, and libuv's shared pool never starts. */
+        int count =
+            uv_fs_read(NULL, &request, descriptor, &rest, 1, (int64_t)(offset + done), NULL);
+        uv_fs_req_cleanup(&request);
+        if (count > 0)
+            done += (size_t)count;
+        else if (count != UV_EINTR)
+            return count ? -count : LDR_END_OF_FILE;
+    }
+    return 0;
+}
+
+static ldr_status shrank(const ldr_source *source, ldr_error *error) {
+    return ldr_fail(error, LDR_ERROR_IO,
+                    "%s was truncated while it was being read: it had %" PRIu64
+                    " bytes when it was opened. Try again once nothing is writing to it",
+                    source->path, source->size);
+}
+
+ldr_status ldr_read_failure(const ldr_source *source, uint64_t offset, int failure,
+                            ldr_error *error) {
+    if (failure == LDR_END_OF_FILE)
+        return shrank(source, error);
+    return ldr_fail(error, LDR_ERROR_IO, "cannot read %s near byte %" PRIu64 ": %s", source->path,
+                    offset, ldr_errno_text(failure));
+}
+
+static ldr_status read_file(const ldr_source *source, uint64_t offset, void *buffer, size_t length,
+                            ldr_error *error) {
+    int failure = ldr_read_fully(ldr_source_descriptor(source), offset, buffer, length, length);
+    return failure ? ldr_read_failure(source, offset, failure, error) : LDR_OK;
+}
+
+static ldr_status check_unchanged(const ldr_source *source, ldr_error *error) {
+    struct stat facts;
+    if (fstat(ldr_source_descriptor(source), &facts) != 0)
+        return ldr_read_failure(source, 0, errno, error);
+    ldr_file_identity now = identity_of(&facts);
+    if (now.size < source->size)
+        return shrank(source, error);
+    if (now.size != source->size || now.modified_ns != source->identity.modified_ns)
+        return ldr_fail(error, LDR_ERROR_IO,
+                        "%s changed after it was opened, so the weights could mix two versions. "
+                        "Try again once nothing is writing to it",
+                        source->path);
+    return LDR_OK;
+}
+
+const ldr_store ldr_local_store = {
+    .permit = ldr_local_permit,
+    .find = find,
+    .list = list,
+    .open = open_file,
+    .read = read_file,
+    .check_unchanged = check_unchanged,
+    .close = close_file,
+};
