@@ -6,7 +6,6 @@
 #include "host/formats/safetensors/reader.h"
 #include "host/formats/stored.h"
 
-#include <dirent.h>
 #include <stdlib.h>
 
 ldr_status ldr_export_add_file(ldr_checkpoint *checkpoint, const ldr_source *source, int shard,
@@ -25,10 +24,10 @@ ldr_status ldr_export_follow_pending(ldr_checkpoint *checkpoint, const char *nam
     const char *pending = name ? ldr_path_join(&checkpoint->arena, checkpoint->folder, name) : NULL;
     if (!pending)
         return ldr_out_of_memory(error);
-    if (!ldr_path_is_folder(pending))
+    if (!ldr_files_is_folder(checkpoint->files, pending))
         return LDR_OK;
     ldr_folder folder;
-    ldr_status status = ldr_folder_list(checkpoint, pending, &folder, error);
+    ldr_status status = ldr_files_list(checkpoint->files, pending, &folder, error);
     if (status == LDR_OK && folder.names.count > 0) {
         ldr_warn(warnings,
                  "an export into %s was interrupted at its very end; it is read, whole, from %s. "
@@ -41,16 +40,16 @@ ldr_status ldr_export_follow_pending(ldr_checkpoint *checkpoint, const char *nam
 }
 
 void ldr_export_mention_kept(const ldr_checkpoint *checkpoint, ldr_error *error) {
-    DIR *listing = checkpoint->folder ? opendir(checkpoint->folder) : NULL;
-    if (!listing)
-        return;
-    for (const struct dirent *entry; (entry = readdir(listing));)
-        if (ldr_starts_with(entry->d_name, LDR_KEPT_FOLDER))
+    ldr_folder hidden = {0};
+    if (checkpoint->folder)
+        ldr_files_list_hidden(checkpoint->files, checkpoint->folder, &hidden, NULL);
+    for (size_t i = 0; i < hidden.names.count; i++)
+        if (ldr_starts_with(hidden.names.items[i], LDR_KEPT_FOLDER))
             ldr_error_append(error,
                              ". Not all ranks of the last export finished; the one that they were "
                              "replacing is whole in %s/%s",
-                             checkpoint->folder, entry->d_name);
-    closedir(listing);
+                             checkpoint->folder, hidden.names.items[i]);
+    free(hidden.names.items);
 }
 
 ldr_status ldr_require_all(const char *path, const char *thing, const bool *present, int count,
@@ -215,7 +214,7 @@ static ldr_status add_ranks(ldr_checkpoint *checkpoint, ldr_folder *folder,
 static ldr_status find_ranks(ldr_checkpoint *checkpoint, bool even_beside_whole,
                              const ldr_warnings *warnings, ldr_error *error) {
     ldr_folder folder;
-    ldr_status status = ldr_folder_list(checkpoint, checkpoint->folder, &folder, error);
+    ldr_status status = ldr_files_list(checkpoint->files, checkpoint->folder, &folder, error);
     if (status == LDR_OK &&
         (even_beside_whole || !(ldr_folder_has(&folder, "model.safetensors") ||
                                 ldr_folder_has(&folder, "model.safetensors.index.json"))))
@@ -260,7 +259,7 @@ static ldr_status prefer_config_file(ldr_checkpoint *checkpoint, ldr_error *erro
     const char *path = ldr_path_join(&checkpoint->arena, checkpoint->folder, "config.json");
     if (!path)
         return ldr_out_of_memory(error);
-    if (checkpoint->exported.layout == LDR_LAYOUT_HF && ldr_path_exists(path)) {
+    if (checkpoint->exported.layout == LDR_LAYOUT_HF && ldr_files_exists(checkpoint->files, path)) {
         json_decref(checkpoint->config);
         checkpoint->config = NULL;
         checkpoint->config_path = NULL;

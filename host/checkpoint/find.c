@@ -201,7 +201,7 @@ ldr_status ldr_add_folder(ldr_checkpoint *checkpoint, const ldr_warnings *warnin
         refuse_unusable,
     };
     folder_search search = {.checkpoint = checkpoint, .warnings = warnings};
-    ldr_status status = ldr_folder_list(checkpoint, checkpoint->path, &search.folder, error);
+    ldr_status status = ldr_files_list(checkpoint->files, checkpoint->path, &search.folder, error);
     for (size_t i = 0; status == LDR_OK && !checkpoint->format && i < LDR_COUNT(in_order); i++)
         status = in_order[i](&search, error);
     free(search.folder.names.items);

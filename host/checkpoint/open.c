@@ -14,7 +14,7 @@
 static ldr_status add_weights(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
                               ldr_error *error) {
     const char *path = checkpoint->path;
-    if (ldr_path_is_folder(path)) {
+    if (ldr_files_is_folder(checkpoint->files, path)) {
         checkpoint->folder = path;
         LDR_TRY(ldr_export_follow_pending(checkpoint, LDR_PENDING_FOLDER, warnings, error));
         LDR_TRY(ldr_export_find_ranks(checkpoint, warnings, error));
@@ -51,7 +51,7 @@ static ldr_status find_config(ldr_checkpoint *checkpoint, ldr_error *error) {
         if (!path)
             return ldr_out_of_memory(error);
         LDR_TRY(ldr_files_permit(checkpoint->files, path, error));
-        if (ldr_path_exists(path))
+        if (ldr_files_exists(checkpoint->files, path))
             checkpoint->config_path = path;
     }
     return LDR_OK;

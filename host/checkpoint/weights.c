@@ -8,9 +8,7 @@
 #include "host/formats/paddle/paddle.h"
 #include "host/formats/torch/torch.h"
 
-#include <errno.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 ldr_status ldr_add_weights_file(ldr_checkpoint *checkpoint, const char *path, int shard,
                                 const ldr_warnings *warnings, ldr_error *error) {
@@ -30,10 +28,6 @@ ldr_status ldr_add_weights_file(ldr_checkpoint *checkpoint, const char *path, in
     return ldr_export_add_file(checkpoint, source, shard, warnings, error);
 }
 
-static bool is_missing(const char *path) {
-    return access(path, F_OK) != 0 && (errno == ENOENT || errno == ENOTDIR);
-}
-
 ldr_status ldr_check_file_set(const ldr_checkpoint *checkpoint, const ldr_paths *paths,
                               ldr_error *error) {
     /* The rest of an error's room is for the folder and the remedy. */
@@ -45,12 +39,13 @@ ldr_status ldr_check_file_set(const ldr_checkpoint *checkpoint, const ldr_paths 
         if (!path)
             return ldr_out_of_memory(error);
         LDR_TRY(ldr_files_permit(checkpoint->files, path, error));
-        if (!is_missing(path))
+        bool dangling = ldr_files_is_dangling(checkpoint->files, path);
+        if (!dangling && ldr_files_exists(checkpoint->files, path))
             continue;
         missing++;
         if (used < LIST_BYTES) {
             ldr_error_append(&names, "%s%s%s", listed++ ? ", " : "", ldr_path_name(path),
-                             ldr_path_exists(path) ? " (a dangling link)" : "");
+                             dangling ? " (a dangling link)" : "");
             used = strlen(names.message);
         }
     }

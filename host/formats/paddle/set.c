@@ -6,7 +6,6 @@
 #include "host/formats/json_text.h"
 #include "host/formats/paddle/paddle.h"
 
-#include <dirent.h>
 #include <stdlib.h>
 
 #define RANK_MARK "_dist"
@@ -84,7 +83,7 @@ static ldr_status list_members(ldr_checkpoint *checkpoint, const char *prefix, m
     if (!found->present)
         return ldr_out_of_memory(error);
     ldr_folder folder;
-    ldr_status status = ldr_folder_list(checkpoint, checkpoint->folder, &folder, error);
+    ldr_status status = ldr_files_list(checkpoint->files, checkpoint->folder, &folder, error);
     for (size_t i = 0; status == LDR_OK && i < folder.names.count; i++) {
         const char *name = folder.names.items[i];
         int rank = ldr_paddle_rank(name, prefix);
@@ -125,8 +124,8 @@ static ldr_status find_members(ldr_checkpoint *checkpoint, const char *prefix, m
 /* As one made for an --out that then served as a prefix. */
 static bool is_empty_folder(ldr_checkpoint *checkpoint, const char *path) {
     ldr_folder folder = {0};
-    bool empty = ldr_path_is_folder(path) &&
-                 ldr_folder_list(checkpoint, path, &folder, NULL) == LDR_OK &&
+    bool empty = ldr_files_is_folder(checkpoint->files, path) &&
+                 ldr_files_list(checkpoint->files, path, &folder, NULL) == LDR_OK &&
                  folder.names.count == 0;
     free(folder.names.items);
     return empty;
@@ -135,9 +134,9 @@ static bool is_empty_folder(ldr_checkpoint *checkpoint, const char *path) {
 ldr_status ldr_paddle_open_set(ldr_checkpoint *checkpoint, const char *path,
                                const ldr_warnings *warnings, ldr_error *error) {
     const char *name = ldr_path_name(path);
-    bool exists = ldr_path_exists(path) && !is_empty_folder(checkpoint, path);
+    bool exists = ldr_files_exists(checkpoint->files, path) && !is_empty_folder(checkpoint, path);
     int length = exists ? prefix_length(name) : (int)strlen(name);
-    if (length <= 0 || (exists && ldr_path_is_folder(path)))
+    if (length <= 0 || (exists && ldr_files_is_folder(checkpoint->files, path)))
         return LDR_OK;
     ldr_arena *arena = &checkpoint->arena;
     const char *prefix = ldr_arena_text(arena, name, (size_t)length);
@@ -162,15 +161,14 @@ ldr_status ldr_paddle_open_set(ldr_checkpoint *checkpoint, const char *path,
 /* A set that was being replaced may have no file outside its pending folder. */
 static ldr_status find_pending_prefix(ldr_checkpoint *checkpoint, const char **prefix,
                                       ldr_error *error) {
-    DIR *listing = opendir(checkpoint->folder);
-    const struct dirent *entry = NULL;
-    while (listing && (entry = readdir(listing)) && !ldr_starts_with(entry->d_name, PENDING_MARK))
-        continue;
-    if (entry)
-        *prefix = ldr_arena_string(&checkpoint->arena, entry->d_name + strlen(PENDING_MARK));
-    if (listing)
-        closedir(listing);
-    return entry && !*prefix ? ldr_out_of_memory(error) : LDR_OK;
+    ldr_folder hidden;
+    ldr_status status =
+        ldr_files_list_hidden(checkpoint->files, checkpoint->folder, &hidden, error);
+    for (size_t i = 0; status == LDR_OK && !*prefix && i < hidden.names.count; i++)
+        if (ldr_starts_with(hidden.names.items[i], PENDING_MARK))
+            *prefix = hidden.names.items[i] + strlen(PENDING_MARK);
+    free(hidden.names.items);
+    return status;
 }
 
 ldr_status ldr_paddle_find_set(ldr_checkpoint *checkpoint, const ldr_folder *folder,
