@@ -12,7 +12,7 @@ export LOADER_BUILD := $(abspath $(BUILD))
 export JOBS
 
 .PHONY: all demo test test-peers lint sanitize fuzz bench bench-peers gpu-bundle install clean \
-        soak test-packaging sanitize-threads help everything peers-environment
+        soak test-packaging sanitize-threads help everything peers-environment vllm-environment
 .NOTPARALLEL:
 
 all: ## build the library, the plugins and build/bin/loader
@@ -76,3 +76,6 @@ everything:
 
 peers-environment:
 	@scripts/peers-environment
+
+vllm-environment:
+	@scripts/vllm-environment

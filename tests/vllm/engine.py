@@ -1,0 +1,73 @@
+"""Has a real vLLM build and load models, and gives back their parameters.
+
+Any Python can import this: vLLM runs in the environment that scripts/vllm-environment makes.
+Starting it is what takes time, so give one call of `load_models` all the jobs.
+"""
+
+import json
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).resolve().parent
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loader"
+PYTHON = CACHE / "vllm" / "bin" / "python"
+BUILD = Path(os.environ.get("LOADER_BUILD", HERE.parents[1] / "build")).resolve()
+
+# These also keep vLLM off the network.
+VARIABLES = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_DO_NOT_TRACK": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+
+
+def require_vllm():
+    if not (CACHE / "vllm" / "installed-requirements.txt").exists():
+        pytest.skip("vLLM is not installed: `make vllm-environment` does it, with micromamba")
+
+
+def environment(**changes):
+    """For a process of vLLM's. It finds the built package, and with it the plugin."""
+    # Compiling vLLM's modules at every start would triple its time.
+    kept = {key: value for key, value in os.environ.items() if key != "PYTHONDONTWRITEBYTECODE"}
+    paths = os.pathsep.join(map(str, [BUILD / "python", HERE]))
+    return kept | VARIABLES | {"PYTHONPATH": paths} | changes
+
+
+def load_models(jobs, timeout=1800):
+    """Runs `jobs`, a dictionary by label, and gives by label a list with a result for each rank.
+
+    A job has `model`, a folder, and may have:
+
+        tp, pp     its ranks; rank = stage * tp + position
+        args       more of vLLM's EngineArgs: dtype, enable_expert_parallel, load_format, ...
+        dump       a path with "{rank}" in it, where each rank saves its parameters as safetensors
+        processed  true to take the parameters after vLLM has repacked them for its kernels
+        call       "module:function", run as function(job, config) in place of all that
+
+    A result is {"parameters": {name: {"dtype", "shape", "sha256"}}}, or {"error": traceback}.
+    Memory that nothing wrote holds NaN or the largest integer, so equal loads have equal digests.
+    """
+    require_vllm()
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "jobs.json").write_text(json.dumps(jobs, default=str))
+        finished = subprocess.run(
+            [PYTHON, HERE / "engine_worker.py", folder],
+            env=environment(VLLM_LOGGING_LEVEL="ERROR", OMP_NUM_THREADS="1"),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=timeout,
+            check=False,
+        )
+        assert finished.returncode == 0, finished.stdout[-8000:]
+        return json.loads((Path(folder) / "results.json").read_text())
