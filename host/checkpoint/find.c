@@ -2,10 +2,9 @@
 
 #include "host/base/checked.h"
 #include "host/base/text.h"
+#include "host/checkpoint/formats.h"
 #include "host/checkpoint/weights.h"
-#include "host/formats/deepspeed/zero.h"
 #include "host/formats/limits.h"
-#include "host/formats/paddle/paddle.h"
 
 #include <stdlib.h>
 
@@ -64,8 +63,12 @@ static ldr_status find_slices(folder_search *search, ldr_error *error) {
     return ldr_add_file_set(checkpoint, &search->paths, search->warnings, error);
 }
 
-static ldr_status find_zero(folder_search *search, ldr_error *error) {
-    return ldr_zero_add(search->checkpoint, &search->folder, search->warnings, error);
+static ldr_status find_own_set(folder_search *search, ldr_error *error) {
+    ldr_checkpoint *checkpoint = search->checkpoint;
+    for (const ldr_format *format = ldr_formats; format->name && !checkpoint->format; format++)
+        if (format->find_set)
+            LDR_TRY(format->find_set(checkpoint, &search->folder, search->warnings, error));
+    return LDR_OK;
 }
 
 /* The count in "model-00002-of-00006.safetensors"; else -1. */
@@ -108,34 +111,20 @@ static ldr_status find_unindexed_pickles(folder_search *search, ldr_error *error
     return find_unindexed(search, "pytorch_model-", ".bin", error);
 }
 
-static ldr_status find_paddle(folder_search *search, ldr_error *error) {
-    return ldr_paddle_find_set(search->checkpoint, &search->folder, search->warnings, error);
-}
-
-static ldr_status refuse_adapter(folder_search *search, ldr_error *error) {
-    if (!ldr_folder_has(&search->folder, "adapter_config.json"))
-        return LDR_OK;
-    return ldr_fail(
-        error, LDR_ERROR_MODEL,
-        "%s holds a PEFT adapter, not a whole model. Load its base model with --lora %s",
-        search->folder.path, search->folder.path);
-}
-
 static bool is_index(const char *name) {
     return ldr_ends_with(name, ".safetensors.index.json") || ldr_ends_with(name, ".bin.index.json");
 }
 
 static bool may_be_weights(const char *name) {
-    static const char *const endings[] = {".safetensors", ".bin",  ".pt",
-                                          ".pth",         ".ckpt", LDR_PADDLE_PARAMETERS};
     static const char *const trainer_files[] = {"training_args", "optimizer", "scheduler",
                                                 "rng_state",     "scaler",    "tokenizer"};
     for (size_t i = 0; i < LDR_COUNT(trainer_files); i++)
         if (ldr_starts_with(name, trainer_files[i]))
             return false;
-    for (size_t i = 0; i < LDR_COUNT(endings); i++)
-        if (ldr_ends_with(name, endings[i]))
-            return true;
+    for (const ldr_format *format = ldr_formats; format->name; format++)
+        for (size_t i = 0; i < LDR_COUNT(format->endings) && format->endings[i]; i++)
+            if (ldr_ends_with(name, format->endings[i]))
+                return true;
     return false;
 }
 
@@ -195,10 +184,8 @@ static ldr_status refuse_unusable(folder_search *search, ldr_error *error) {
 ldr_status ldr_add_folder(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
                           ldr_error *error) {
     static finder *const in_order[] = {
-        find_hugging_face,      find_slices,     find_paddle,
-        refuse_adapter,         find_zero,       find_unindexed_safetensors,
-        find_unindexed_pickles, find_only_index, find_only_file,
-        refuse_unusable,
+        find_hugging_face,      find_slices,     find_own_set,   find_unindexed_safetensors,
+        find_unindexed_pickles, find_only_index, find_only_file, refuse_unusable,
     };
     folder_search search = {.checkpoint = checkpoint, .warnings = warnings};
     ldr_status status = ldr_files_list(checkpoint->files, checkpoint->path, &search.folder, error);

@@ -1,13 +1,15 @@
 #include "host/formats/checkpoint.h"
 
 #include "host/base/text.h"
-#include "host/checkpoint/export_set.h"
 #include "host/checkpoint/find.h"
+#include "host/checkpoint/formats.h"
 #include "host/checkpoint/hub.h"
 #include "host/checkpoint/weights.h"
 #include "host/formats/export_record.h"
+#include "host/formats/export_set.h"
 #include "host/formats/json_text.h"
-#include "host/formats/paddle/paddle.h"
+#include "host/formats/peft/adapter.h"
+#include "host/formats/safetensors/set.h"
 
 #include <stdlib.h>
 
@@ -31,7 +33,9 @@ static ldr_status add_weights(ldr_checkpoint *checkpoint, const ldr_warnings *wa
 
 static ldr_status find_weights(ldr_checkpoint *checkpoint, const char *path,
                                const ldr_warnings *warnings, ldr_error *error) {
-    LDR_TRY(ldr_paddle_open_set(checkpoint, path, warnings, error));
+    for (const ldr_format *format = ldr_formats; format->name && !checkpoint->format; format++)
+        if (format->open_set)
+            LDR_TRY(format->open_set(checkpoint, path, warnings, error));
     if (checkpoint->format)
         return LDR_OK;
     LDR_TRY(ldr_locate(checkpoint, path, error));
@@ -79,9 +83,7 @@ ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_war
     if (status == LDR_ERROR_MODEL || status == LDR_ERROR_NOT_FOUND)
         ldr_export_mention_kept(checkpoint, error);
     LDR_TRY(status);
-    /* A config.json does not describe Paddle's files, whose linear weights are transposed. */
-    bool paddle = checkpoint->format && ldr_equal(checkpoint->format, LDR_PADDLE_FORMAT);
-    if (!checkpoint->config && !paddle)
+    if (!checkpoint->config && !ldr_format_named(checkpoint->format)->ignores_config_file)
         LDR_TRY(read_config(checkpoint, error));
     if (!checkpoint->format && !checkpoint->config)
         return ldr_fail(error, LDR_ERROR_NOT_FOUND,
@@ -90,6 +92,15 @@ ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_war
                         "config.json are missing",
                         checkpoint->path);
     return LDR_OK;
+}
+
+ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
+                            ldr_adapter *adapter, ldr_error *error) {
+    *adapter =
+        (ldr_adapter){.checkpoint = {.files = files, .weights_prefix = "", .shard_count = 1}};
+    ldr_checkpoint *checkpoint = &adapter->checkpoint;
+    LDR_TRY(ldr_locate(checkpoint, path, error));
+    return ldr_adapter_read(adapter, ldr_add_weights_file, warnings, error);
 }
 
 void ldr_checkpoint_close(ldr_checkpoint *checkpoint) {

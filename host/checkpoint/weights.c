@@ -1,63 +1,27 @@
 #include "host/checkpoint/weights.h"
 
 #include "host/base/text.h"
-#include "host/checkpoint/export_set.h"
-#include "host/formats/identify.h"
+#include "host/checkpoint/formats.h"
 #include "host/formats/json_text.h"
 #include "host/formats/limits.h"
-#include "host/formats/paddle/paddle.h"
-#include "host/formats/torch/torch.h"
 
 #include <stdlib.h>
 
 ldr_status ldr_add_weights_file(ldr_checkpoint *checkpoint, const char *path, int shard,
                                 const ldr_warnings *warnings, ldr_error *error) {
     ldr_source *source;
-    ldr_content content;
+    ldr_file_head head;
     if (!path)
         return ldr_out_of_memory(error);
     LDR_TRY(ldr_files_open(checkpoint->files, path, &source, error));
-    LDR_TRY(ldr_identify(source, &content, error));
-    if (content == LDR_CONTENT_PICKLE && ldr_ends_with(path, LDR_PADDLE_PARAMETERS))
-        return ldr_paddle_add_file(checkpoint, source, shard, NULL, warnings, error);
-    if (content != LDR_CONTENT_SAFETENSORS) {
-        checkpoint->format = "pytorch";
-        return ldr_torch_add(checkpoint, source, shard, warnings, error);
-    }
-    checkpoint->format = "safetensors";
-    return ldr_export_add_file(checkpoint, source, shard, warnings, error);
-}
-
-ldr_status ldr_check_file_set(const ldr_checkpoint *checkpoint, const ldr_paths *paths,
-                              ldr_error *error) {
-    /* The rest of an error's room is for the folder and the remedy. */
-    enum { LIST_BYTES = 3400 };
-    size_t missing = 0, listed = 0, used = 0;
-    ldr_error names = {0};
-    for (size_t i = 0; i < paths->count; i++) {
-        const char *path = paths->items[i];
-        if (!path)
-            return ldr_out_of_memory(error);
-        LDR_TRY(ldr_files_permit(checkpoint->files, path, error));
-        bool dangling = ldr_files_is_dangling(checkpoint->files, path);
-        if (!dangling && ldr_files_exists(checkpoint->files, path))
+    LDR_TRY(ldr_read_head(source, &head, error));
+    for (const ldr_format *format = ldr_formats; format->name; format++) {
+        if (!format->recognises || !format->recognises(&head))
             continue;
-        missing++;
-        if (used < LIST_BYTES) {
-            ldr_error_append(&names, "%s%s%s", listed++ ? ", " : "", ldr_path_name(path),
-                             dangling ? " (a dangling link)" : "");
-            used = strlen(names.message);
-        }
+        checkpoint->format = format->name;
+        return format->add_file(checkpoint, source, shard, warnings, error);
     }
-    if (missing == 0)
-        return LDR_OK;
-    if (listed < missing)
-        ldr_error_append(&names, " and %zu more", missing - listed);
-    return ldr_fail(error, LDR_ERROR_NOT_FOUND,
-                    "%s is incomplete: %zu of its %zu shards %s missing: %s. Download or copy %s "
-                    "again",
-                    checkpoint->path, missing, paths->count, missing == 1 ? "is" : "are",
-                    names.message, missing == 1 ? "it" : "them");
+    return ldr_refuse_unknown(&head, error);
 }
 
 ldr_status ldr_add_file_set(ldr_checkpoint *checkpoint, const ldr_paths *paths,

@@ -4,8 +4,6 @@
 
 #include "host/formats/folder.h"
 
-typedef LDR_LIST(const char *) ldr_paths;
-
 /* A NULL path, as from a failed ldr_path_join, is out of memory in each of these. */
 ldr_status ldr_add_weights_file(ldr_checkpoint *checkpoint, const char *path, int shard,
                                 const ldr_warnings *warnings, ldr_error *error);
@@ -15,9 +13,5 @@ ldr_status ldr_add_indexed_files(ldr_checkpoint *checkpoint, const char *index_p
 /* Under LDR_EVEN_SLICES each file is a shard; otherwise all are shard 0. */
 ldr_status ldr_add_file_set(ldr_checkpoint *checkpoint, const ldr_paths *paths,
                             const ldr_warnings *warnings, ldr_error *error);
-
-/* Fails with every file of the set that is missing, at once. */
-ldr_status ldr_check_file_set(const ldr_checkpoint *checkpoint, const ldr_paths *paths,
-                              ldr_error *error);
 
 #endif

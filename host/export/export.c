@@ -1,17 +1,17 @@
-#include "host/export/writer.h"
+#include "host/checkpoint/formats.h"
+#include "host/export/steps.h"
 #include "host/formats/export_record.h"
 #include "host/json/info.h"
 
 #include <stdlib.h>
 
 static bool is_written(const ldr_writer *writer, const ldr_output *output) {
-    /* Paddle saves a shared parameter only where it is first used. */
-    bool paddle = writer->job->settings->format == LDR_FORMAT_PADDLE;
-    return output->alias_of == LDR_NO_ALIAS && !(paddle && output->tied_copy);
+    return output->alias_of == LDR_NO_ALIAS &&
+           !(writer->format->omits_tied_copies && output->tied_copy);
 }
 
 static ldr_status group_by_rank(ldr_writer *writer, ldr_error *error) {
-    const ldr_outputs *outputs = writer->job->outputs;
+    const ldr_outputs *outputs = writer->outputs;
     writer->slots = LDR_NEW(&writer->staging.arena, ldr_file_entry, outputs->count + 1);
     if (!writer->slots)
         return ldr_out_of_memory(error);
@@ -48,18 +48,18 @@ static ldr_status list_paths(const ldr_staging *staging, json_t **paths, ldr_err
     return LDR_OK;
 }
 
-static ldr_status run(ldr_writer *writer, json_t **paths, ldr_error *error) {
-    bool paddle = writer->job->settings->format == LDR_FORMAT_PADDLE;
+static ldr_status run(ldr_writer *writer, const ldr_export_job *job, json_t **paths,
+                      ldr_error *error) {
     LDR_TRY(group_by_rank(writer, error));
-    LDR_TRY((paddle ? ldr_paddle_lay_out : ldr_safetensors_lay_out)(writer, error));
+    LDR_TRY(writer->format->lay_out(writer, error));
     LDR_TRY(check_folder(writer, error));
     LDR_TRY(list_paths(&writer->staging, paths, error));
     LDR_TRY(ldr_staging_create(&writer->staging, error));
-    LDR_TRY(ldr_stream_slots(writer, error));
-    LDR_TRY((paddle ? ldr_paddle_finish : ldr_safetensors_finish)(writer, error));
+    LDR_TRY(ldr_stream_slots(writer, job, error));
+    LDR_TRY(writer->format->finish(writer, error));
     for (size_t i = 0; i < writer->staging.files.count; i++) {
         LDR_TRY(ldr_staging_flush(&writer->staging, i, error));
-        LDR_TRY(ldr_progress_add(writer->job->progress, 0, error));
+        LDR_TRY(ldr_progress_add(job->progress, 0, error));
     }
     return ldr_publish(writer, error);
 }
@@ -68,13 +68,20 @@ ldr_status ldr_export_write(const ldr_export_job *job, json_t **written, ldr_err
     *written = NULL;
     if (!job->out || !*job->out)
         return ldr_fail(error, LDR_ERROR_USAGE, "an export needs a folder: give --out DIR");
-    ldr_writer writer = {.job = job,
+    ldr_writer writer = {.format = ldr_writer_for(job->settings->format),
+                         .outputs = job->outputs,
+                         .settings = job->settings,
+                         .out = job->out,
+                         .fingerprint = job->fingerprint.text,
+                         .source_folder = job->source_folder,
+                         .sources = job->sources,
+                         .source_count = job->source_count,
                          .staging.folder = job->out,
                          .pending = LDR_PENDING_FOLDER,
                          .kept = LDR_KEPT_FOLDER,
                          .replicas = 1};
     json_t *paths = NULL;
-    ldr_status status = run(&writer, &paths, error);
+    ldr_status status = run(&writer, job, &paths, error);
     if (status == LDR_OK)
         *written = json_incref(paths);
     json_decref(paths);

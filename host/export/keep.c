@@ -1,7 +1,7 @@
 /* Ranks that are separate processes replace a set file by file, and their job may die half-way.
  * So the first to come links the earlier export into a hidden folder, and the one that completes
  * the new set removes that. They may be on different machines, where locks do not reach. */
-#include "host/export/writer.h"
+#include "host/export/steps.h"
 #include "host/formats/checkpoint.h"
 
 #include <errno.h>

@@ -3,7 +3,7 @@
  * then move out, the new ones are linked in, and the pending folder goes. Wherever the process
  * dies, the folder opens as all of the earlier export or all of the new one. */
 #include "host/base/text.h"
-#include "host/export/writer.h"
+#include "host/export/steps.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -105,11 +105,11 @@ static ldr_status publish(publisher *self, ldr_error *error) {
     const ldr_staging *staging = &self->writer->staging;
     /* The folder may have changed while the files were written. */
     LDR_TRY(ldr_find_earlier(self->writer, LDR_OWN_RANKS, &self->earlier, error));
-    bool whole_set = self->writer->job->outputs->rank < 0;
+    bool whole_set = self->writer->outputs->rank < 0;
     bool replaces_others = false;
     for (size_t i = 0; i < self->earlier.count; i++)
         replaces_others |= !ldr_equal(self->earlier.items[i], staging->files.items[0].name);
-    bool in_steps = !whole_set && self->writer->job->settings->force;
+    bool in_steps = !whole_set && self->writer->settings->force;
     if (in_steps)
         LDR_TRY(ldr_keep_earlier(self->writer, self->folder, error));
     ldr_status status = staging->files.count == 1 && !(whole_set && replaces_others)

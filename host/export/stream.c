@@ -1,6 +1,6 @@
 /* Moves the tensors to their files, through one buffer. */
 #include "host/base/checked.h"
-#include "host/export/writer.h"
+#include "host/export/steps.h"
 
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -10,6 +10,7 @@ enum { MAX_BANDS = 4096, BAND_ALIGNMENT = 64 };
 
 typedef struct stream {
     ldr_writer *writer;
+    const ldr_export_job *job;
     XXH3_state_t *hash;
     char *buffer;
     uint64_t used;
@@ -32,7 +33,7 @@ static ldr_status write_band(stream *self, const ldr_band *band, ldr_file_entry 
 }
 
 static ldr_status flush(stream *self, ldr_error *error) {
-    const ldr_export_job *job = self->writer->job;
+    const ldr_export_job *job = self->job;
     if (self->count > 0)
         LDR_TRY(job->fill(job->fill_context, self->bands, self->count, job->progress, error));
     for (size_t i = 0; i < self->count; i++)
@@ -52,7 +53,7 @@ static uint64_t largest_band(const ldr_output *output) {
 /* A tensor is cut only if it exceeds the buffer: each band of a transposed one rereads its rows. */
 static ldr_status add_slot(stream *self, ldr_file_entry *slot, ldr_error *error) {
     const ldr_output *output = slot->output;
-    size_t position = (size_t)(output - self->writer->job->outputs->items);
+    size_t position = (size_t)(output - self->writer->outputs->items);
     slot->checksum = XXH3_64bits(NULL, 0);
     for (uint64_t offset = 0; offset < output->bytes;) {
         uint64_t bytes = LDR_MIN(output->bytes - offset, largest_band(output));
@@ -80,14 +81,14 @@ static ldr_status add_stage(stream *self, const ldr_group *groups, size_t count,
 
 static ldr_status add_all(stream *self, ldr_error *error) {
     const ldr_writer *writer = self->writer;
-    ldr_progress *progress = writer->job->progress;
+    ldr_progress *progress = self->job->progress;
     if (progress) {
         progress->total = progress->done;
         for (size_t i = 0; i < writer->slot_count; i++)
             progress->total += writer->slots[i].output->bytes;
     }
     LDR_TRY(ldr_progress_add(progress, 0, error));
-    size_t count = writer->groups.count, tp = (size_t)writer->job->outputs->tp;
+    size_t count = writer->groups.count, tp = (size_t)writer->outputs->tp;
     for (size_t first = 0; first < count; first += tp)
         LDR_TRY(add_stage(self, writer->groups.items + first, LDR_MIN(tp, count - first), error));
     return flush(self, error);
@@ -105,11 +106,12 @@ static char *new_buffer(const ldr_writer *writer) {
     return buffer;
 }
 
-ldr_status ldr_stream_slots(ldr_writer *writer, ldr_error *error) {
+ldr_status ldr_stream_slots(ldr_writer *writer, const ldr_export_job *job, ldr_error *error) {
     stream *self = calloc(1, sizeof *self);
     if (!self)
         return ldr_out_of_memory(error);
     self->writer = writer;
+    self->job = job;
     self->hash = XXH3_createState();
     self->buffer = new_buffer(writer);
     ldr_status status =

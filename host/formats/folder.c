@@ -25,3 +25,35 @@ ldr_status ldr_read_line_file(ldr_checkpoint *checkpoint, const char *path, cons
     free(text);
     return *line ? LDR_OK : ldr_out_of_memory(error);
 }
+
+ldr_status ldr_check_file_set(const ldr_checkpoint *checkpoint, const ldr_paths *paths,
+                              ldr_error *error) {
+    /* The rest of an error's room is for the folder and the remedy. */
+    enum { LIST_BYTES = 3400 };
+    size_t missing = 0, listed = 0, used = 0;
+    ldr_error names = {0};
+    for (size_t i = 0; i < paths->count; i++) {
+        const char *path = paths->items[i];
+        if (!path)
+            return ldr_out_of_memory(error);
+        LDR_TRY(ldr_files_permit(checkpoint->files, path, error));
+        bool dangling = ldr_files_is_dangling(checkpoint->files, path);
+        if (!dangling && ldr_files_exists(checkpoint->files, path))
+            continue;
+        missing++;
+        if (used < LIST_BYTES) {
+            ldr_error_append(&names, "%s%s%s", listed++ ? ", " : "", ldr_path_name(path),
+                             dangling ? " (a dangling link)" : "");
+            used = strlen(names.message);
+        }
+    }
+    if (missing == 0)
+        return LDR_OK;
+    if (listed < missing)
+        ldr_error_append(&names, " and %zu more", missing - listed);
+    return ldr_fail(error, LDR_ERROR_NOT_FOUND,
+                    "%s is incomplete: %zu of its %zu shards %s missing: %s. Download or copy %s "
+                    "again",
+                    checkpoint->path, missing, paths->count, missing == 1 ? "is" : "are",
+                    names.message, missing == 1 ? "it" : "them");
+}

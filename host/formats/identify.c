@@ -6,14 +6,6 @@
 
 #include <inttypes.h>
 
-enum { HEAD_BYTES = 512 };
-
-typedef struct file_head {
-    const ldr_source *source;
-    size_t length;
-    char bytes[HEAD_BYTES + 1]; /* zeros follow the file's */
-} file_head;
-
 typedef struct signature {
     size_t offset;
     const char *magic, *explanation;
@@ -35,26 +27,21 @@ static const signature foreign_formats[] = {
     {257, "ustar", "a tar archive" UNPACK_IT ", or, if PyTorch 0.1 wrote it, save it again"},
 };
 
-static ldr_status read_head(const ldr_source *source, file_head *head, ldr_error *error) {
-    *head = (file_head){.source = source, .length = LDR_MIN(source->size, HEAD_BYTES)};
-    return ldr_source_read(source, 0, head->bytes, head->length, error);
-}
-
 /* Past a byte-order mark and white space. */
-static const char *first_word(const file_head *head) {
+static const char *first_word(const ldr_file_head *head) {
     const char *text = head->bytes + (ldr_starts_with(head->bytes, "\xEF\xBB\xBF") ? 3 : 0);
     return text + strspn(text, " \t\r\n");
 }
 
-static bool is_text(const file_head *head) {
+static bool is_text(const ldr_file_head *head) {
     for (size_t i = 0; i < head->length; i++)
         if ((unsigned char)head->bytes[i] < '\t')
             return false;
     return true;
 }
 
-static ldr_status check_download(const file_head *head, ldr_error *error) {
-    static const char zeros[HEAD_BYTES];
+static ldr_status check_download(const ldr_file_head *head, ldr_error *error) {
+    static const char zeros[LDR_HEAD_BYTES];
     const char *path = head->source->path, *text = first_word(head);
     if (head->length == 0)
         return ldr_fail(error, LDR_ERROR_MODEL,
@@ -81,26 +68,18 @@ static ldr_status check_download(const file_head *head, ldr_error *error) {
     return LDR_OK;
 }
 
+ldr_status ldr_read_head(const ldr_source *source, ldr_file_head *head, ldr_error *error) {
+    *head = (ldr_file_head){.source = source, .length = LDR_MIN(source->size, LDR_HEAD_BYTES)};
+    LDR_TRY(ldr_source_read(source, 0, head->bytes, head->length, error));
+    return check_download(head, error);
+}
+
 ldr_status ldr_check_download(const ldr_source *source, ldr_error *error) {
-    file_head head;
-    LDR_TRY(read_head(source, &head, error));
-    return check_download(&head, error);
+    ldr_file_head head;
+    return ldr_read_head(source, &head, error);
 }
 
-/* A length can start with any other format's first bytes, so this test comes first. */
-static bool is_safetensors(const file_head *head) {
-    const char *header = head->bytes + 8;
-    return ldr_little_endian((const unsigned char *)head->bytes, 8) <= UINT32_MAX &&
-           header[strspn(header, " \t\r\n")] == '{';
-}
-
-static bool is_pickle(const file_head *head) {
-    /* Protocols 0 and 1 have no mark of their own, but torch.save starts with its magic number. */
-    return (head->bytes[0] == '\x80' && head->bytes[1] >= 2 && head->bytes[1] <= 5) ||
-           ldr_starts_with(head->bytes, "L119547037146038801333356");
-}
-
-static ldr_status explain_unknown(const file_head *head, ldr_error *error) {
+ldr_status ldr_refuse_unknown(const ldr_file_head *head, ldr_error *error) {
     const ldr_source *source = head->source;
     for (size_t i = 0; i < LDR_COUNT(foreign_formats); i++)
         if (ldr_starts_with(head->bytes + foreign_formats[i].offset, foreign_formats[i].magic))
@@ -123,19 +102,4 @@ static ldr_status explain_unknown(const file_head *head, ldr_error *error) {
                     "%s is damaged or in an unknown format: it has the header of neither "
                     "safetensors nor torch.save. Download or copy it again",
                     source->path);
-}
-
-ldr_status ldr_identify(const ldr_source *source, ldr_content *content, ldr_error *error) {
-    file_head head;
-    LDR_TRY(read_head(source, &head, error));
-    LDR_TRY(check_download(&head, error));
-    if (is_safetensors(&head))
-        *content = LDR_CONTENT_SAFETENSORS;
-    else if (ldr_starts_with(head.bytes, "PK\3\4"))
-        *content = LDR_CONTENT_ZIP;
-    else if (is_pickle(&head))
-        *content = LDR_CONTENT_PICKLE;
-    else
-        return explain_unknown(&head, error);
-    return LDR_OK;
 }

@@ -4,15 +4,19 @@
 
 #include "host/storage/source.h"
 
-typedef enum ldr_content {
-    LDR_CONTENT_SAFETENSORS,
-    LDR_CONTENT_ZIP,
-    LDR_CONTENT_PICKLE
-} ldr_content;
+enum { LDR_HEAD_BYTES = 512 };
 
-/* Anything else is an error that says what the file is instead, and what to do. */
-ldr_status ldr_identify(const ldr_source *source, ldr_content *content, ldr_error *error);
-/* Fails only for what a bad download leaves: nothing, zeros, a Git LFS pointer or a web page. */
+typedef struct ldr_file_head {
+    const ldr_source *source;
+    size_t length;
+    char bytes[LDR_HEAD_BYTES + 1]; /* zeros follow the file's */
+} ldr_file_head;
+
+/* Both fail for what a bad download leaves: nothing, zeros, a Git LFS pointer or a web page. */
+ldr_status ldr_read_head(const ldr_source *source, ldr_file_head *head, ldr_error *error);
 ldr_status ldr_check_download(const ldr_source *source, ldr_error *error);
+
+/* For a file that no format recognises: fails, saying what it is instead, and what to do. */
+ldr_status ldr_refuse_unknown(const ldr_file_head *head, ldr_error *error);
 
 #endif

@@ -3,6 +3,7 @@
 #define LDR_FORMATS_JSON_TEXT_H
 
 #include "host/json/hjson.h"
+#include "host/storage/source.h"
 
 /* Where the value that starts at `text` ends, by its quotes and brackets alone. *values receives
  * an upper bound on how many values it holds. */

@@ -2,7 +2,8 @@
 #ifndef LDR_JSON_HJSON_H
 #define LDR_JSON_HJSON_H
 
-#include "host/storage/source.h"
+#include "host/base/arena.h"
+#include "host/base/list.h"
 
 #include <jansson.h>
 
@@ -17,9 +18,6 @@ typedef enum ldr_syntax {
  * as a string of a NUL followed by its text. Strings in the input may not start with a NUL. */
 ldr_status ldr_hjson_parse(const char *text, size_t length, ldr_syntax syntax, const char *name,
                            json_t **value, ldr_error *error);
-/* Reads a file that must hold an object. */
-ldr_status ldr_hjson_read(ldr_files *files, const char *path, ldr_syntax syntax, json_t **object,
-                          ldr_error *error);
 
 /* True for any number, verbatim ones included. */
 bool ldr_json_number(const json_t *value, double *number);

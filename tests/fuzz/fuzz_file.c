@@ -21,14 +21,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     ldr_checkpoint checkpoint = {.files = &files, .weights_prefix = "", .shard_count = 1};
     ldr_error error = {0};
     ldr_source *source;
-    ldr_content content;
+    ldr_file_head head;
     char *bytes = file_from_input(data, size);
     REQUIRE(ldr_files_add_memory(&files, "input", bytes, size, &source, NULL) == LDR_OK);
     free(bytes);
-    ldr_status status = ldr_identify(source, &content, &error);
+    ldr_status status = ldr_read_head(source, &head, &error);
+    if (status == LDR_OK && !ldr_is_safetensors(&head) && !ldr_is_torch(&head))
+        status = ldr_refuse_unknown(&head, &error);
     if (status != LDR_OK)
         read_bare_pickle(source);
-    else if (content == LDR_CONTENT_SAFETENSORS)
+    else if (ldr_is_safetensors(&head))
         status = ldr_safetensors_add(&checkpoint, source, 0, NULL, &error);
     else
         status = ldr_torch_add(&checkpoint, source, 0, NULL, &error);

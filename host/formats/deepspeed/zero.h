@@ -2,7 +2,7 @@
 #ifndef LDR_FORMATS_DEEPSPEED_ZERO_H
 #define LDR_FORMATS_DEEPSPEED_ZERO_H
 
-#include "host/checkpoint/weights.h"
+#include "host/formats/folder.h"
 
 /* Adds the step that the folder's `latest` names, or that the folder is. If it is neither, this
  * succeeds and leaves checkpoint->format NULL. */

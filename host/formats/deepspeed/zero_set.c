@@ -2,6 +2,7 @@
 #include "host/base/checked.h"
 #include "host/base/text.h"
 #include "host/formats/deepspeed/zero.h"
+#include "host/formats/torch/torch.h"
 
 #include <stdlib.h>
 
@@ -96,8 +97,13 @@ static ldr_status add_step(ldr_checkpoint *checkpoint, step_files *step,
              "%s: the ZeRO optimizer files with the fp32 weights are missing, so the weights in "
              "%s are used",
              path, WHOLE_MODEL);
-    return ldr_add_weights_file(checkpoint, ldr_path_join(&checkpoint->arena, path, WHOLE_MODEL), 0,
-                                warnings, error);
+    const char *whole = ldr_path_join(&checkpoint->arena, path, WHOLE_MODEL);
+    ldr_source *source;
+    if (!whole)
+        return ldr_out_of_memory(error);
+    LDR_TRY(ldr_files_open(checkpoint->files, whole, &source, error));
+    checkpoint->format = LDR_TORCH_FORMAT;
+    return ldr_torch_add(checkpoint, source, 0, warnings, error);
 }
 
 static ldr_status follow_latest(ldr_checkpoint *checkpoint, const ldr_folder *folder,

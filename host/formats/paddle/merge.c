@@ -1,7 +1,7 @@
 /* Joins the slices that Paddle's ranks saved into whole tensors, as pieces: nothing is copied. */
 #include "host/base/checked.h"
 #include "host/base/text.h"
-#include "host/checkpoint/export_set.h"
+#include "host/formats/export_set.h"
 #include "host/formats/limits.h"
 #include "host/formats/paddle/paddle.h"
 #include "host/formats/stored.h"

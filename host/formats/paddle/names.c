@@ -2,7 +2,7 @@
  * from the one before, so one pass over the whole model gives the names of every rank. */
 #include "host/base/map.h"
 #include "host/base/text.h"
-#include "host/export/writer.h"
+#include "host/formats/paddle/writer.h"
 
 typedef enum layer_type { LINEAR, EMBEDDING, NORM, OTHER, TYPE_COUNT } layer_type;
 
@@ -60,7 +60,7 @@ static bool name_outputs(namer *self, const ldr_outputs *outputs, bool biases) {
 }
 
 ldr_status ldr_paddle_name_slots(ldr_writer *writer, ldr_error *error) {
-    const ldr_outputs *outputs = writer->job->outputs;
+    const ldr_outputs *outputs = writer->outputs;
     const ldr_outputs *all = outputs->all_ranks ? outputs->all_ranks : outputs;
     namer self = {.arena = &writer->staging.arena};
     bool done = name_outputs(&self, all, false) && name_outputs(&self, all, true);

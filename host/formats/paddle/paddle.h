@@ -3,6 +3,7 @@
 #define LDR_FORMATS_PADDLE_PADDLE_H
 
 #include "host/formats/folder.h"
+#include "host/formats/identify.h"
 
 #define LDR_PADDLE_FORMAT "paddle"
 #define LDR_PADDLE_DEFAULT_PREFIX "saved_parameters"
@@ -17,9 +18,12 @@ int ldr_paddle_rank(const char *name, const char *prefix);
 /* NumPy's code for how Paddle stores a dtype, such as "f4"; NULL if it cannot. */
 const char *ldr_paddle_dtype_code(ldr_dtype dtype);
 
+bool ldr_is_paddle(const ldr_file_head *head);
 /* Adds the arrays of one file under `shard`. `names`, unless NULL, renames them. */
 ldr_status ldr_paddle_add_file(ldr_checkpoint *checkpoint, const ldr_source *source, int shard,
                                const json_t *names, const ldr_warnings *warnings, ldr_error *error);
+ldr_status ldr_paddle_add_unmapped(ldr_checkpoint *checkpoint, const ldr_source *source, int shard,
+                                   const ldr_warnings *warnings, ldr_error *error);
 
 /* These two leave the format NULL if there is no set. The first takes a set's prefix or one of its
  * files; the second, checkpoint->folder. */

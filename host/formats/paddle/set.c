@@ -1,15 +1,25 @@
 /* Finds the files of a set of ranks. With our name maps, it is an export like any other. */
 #include "host/base/text.h"
-#include "host/checkpoint/export_set.h"
 #include "host/formats/export_record.h"
+#include "host/formats/export_set.h"
 #include "host/formats/identify.h"
 #include "host/formats/json_text.h"
 #include "host/formats/paddle/paddle.h"
+#include "host/formats/torch/torch.h"
 
 #include <stdlib.h>
 
 #define RANK_MARK "_dist"
 #define PENDING_MARK LDR_PENDING_FOLDER "-"
+
+bool ldr_is_paddle(const ldr_file_head *head) {
+    return ldr_is_pickle(head) && ldr_ends_with(head->source->path, LDR_PADDLE_PARAMETERS);
+}
+
+ldr_status ldr_paddle_add_unmapped(ldr_checkpoint *checkpoint, const ldr_source *source, int shard,
+                                   const ldr_warnings *warnings, ldr_error *error) {
+    return ldr_paddle_add_file(checkpoint, source, shard, NULL, warnings, error);
+}
 
 int ldr_paddle_rank(const char *name, const char *prefix) {
     static const char *const suffixes[] = {LDR_PADDLE_PARAMETERS, LDR_PADDLE_ATTRIBUTES,

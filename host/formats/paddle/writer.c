@@ -2,10 +2,10 @@
 #include "host/formats/paddle/paddle.h"
 
 #include "host/base/text.h"
-#include "host/export/writer.h"
 #include "host/formats/export_record.h"
 #include "host/formats/limits.h"
 #include "host/formats/paddle/pickler.h"
+#include "host/formats/paddle/writer.h"
 
 #include <stdlib.h>
 
@@ -14,7 +14,7 @@ enum { MAP_FILE, ATTRIBUTES_FILE, PARAMETERS_FILE, FILES_PER_RANK };
 
 static ldr_status split_prefix(ldr_writer *writer, ldr_error *error) {
     ldr_staging *staging = &writer->staging;
-    const char *out = writer->job->out, *name = ldr_path_name(out);
+    const char *out = writer->out, *name = ldr_path_name(out);
     bool is_folder = !name[0] || ldr_equal(name, ".") || ldr_equal(name, "..");
     if (!is_folder && name[0] == '.')
         return ldr_fail(error, LDR_ERROR_USAGE,
@@ -29,8 +29,8 @@ static ldr_status split_prefix(ldr_writer *writer, ldr_error *error) {
 }
 
 static ldr_status check_job(const ldr_writer *writer, ldr_error *error) {
-    const ldr_outputs *outputs = writer->job->outputs;
-    int ranks = outputs->tp * outputs->pp, dp = writer->job->settings->dp;
+    const ldr_outputs *outputs = writer->outputs;
+    int ranks = outputs->tp * outputs->pp, dp = writer->settings->dp;
     if ((int64_t)ranks * dp > LDR_MAX_RANKS)
         return ldr_fail(error, LDR_ERROR_USAGE, "tp * pp * dp passes the limit of %d ranks",
                         LDR_MAX_RANKS);
@@ -132,13 +132,12 @@ static ldr_status declare_files(ldr_writer *writer, ldr_pickler *pickler, ldr_er
     return LDR_OK;
 }
 
-ldr_status ldr_paddle_lay_out(ldr_writer *writer, ldr_error *error) {
-    const ldr_export_job *job = writer->job;
+static ldr_status lay_out(ldr_writer *writer, ldr_error *error) {
     LDR_TRY(split_prefix(writer, error));
     LDR_TRY(check_job(writer, error));
-    if (job->outputs->layout == LDR_LAYOUT_PARTS)
+    if (writer->outputs->layout == LDR_LAYOUT_PARTS)
         LDR_TRY(ldr_paddle_name_slots(writer, error));
-    writer->replicas = job->outputs->rank < 0 ? (size_t)job->settings->dp : 1;
+    writer->replicas = writer->outputs->rank < 0 ? (size_t)writer->settings->dp : 1;
     writer->replica_stride = writer->groups.count * FILES_PER_RANK;
     ldr_pickler pickler = {0};
     ldr_status status = declare_files(writer, &pickler, error);
@@ -156,8 +155,8 @@ static void put_list_entry(ldr_pickler *pickler, const char *key, const int64_t 
 /* `ranks` has room for tp * dp. */
 static void put_attributes(const ldr_writer *writer, const ldr_group *group, int64_t *ranks,
                            ldr_pickler *pickler) {
-    int64_t tp = writer->job->outputs->tp, pp = writer->job->outputs->pp;
-    int64_t dp = writer->job->settings->dp, stage = group->rank / tp % pp;
+    int64_t tp = writer->outputs->tp, pp = writer->outputs->pp;
+    int64_t dp = writer->settings->dp, stage = group->rank / tp % pp;
     for (int64_t i = 0; i < dp * tp; i++)
         ranks[i] = i / tp * pp * tp + stage * tp + i % tp;
     ldr_pickler_begin(pickler);
@@ -179,7 +178,8 @@ static void put_attributes(const ldr_writer *writer, const ldr_group *group, int
 }
 
 static json_t *make_map(const ldr_writer *writer, const ldr_group *group) {
-    json_t *names = json_object(), *record = ldr_group_record(writer, group), *map = NULL;
+    json_t *names = json_object(), *record = ldr_group_record(writer, group, json_object()),
+           *map = NULL;
     bool done = names && record;
     for (size_t i = 0; done && i < group->count; i++)
         done = json_object_set_new(names, group->slots[i].stored_name,
@@ -206,8 +206,8 @@ static ldr_status finish_rank(ldr_writer *writer, const ldr_group *group, int64_
     return LDR_OK;
 }
 
-ldr_status ldr_paddle_finish(ldr_writer *writer, ldr_error *error) {
-    size_t stage_ranks = (size_t)writer->job->outputs->tp * (size_t)writer->job->settings->dp;
+static ldr_status finish(ldr_writer *writer, ldr_error *error) {
+    size_t stage_ranks = (size_t)writer->outputs->tp * (size_t)writer->settings->dp;
     int64_t *ranks = LDR_NEW(&writer->staging.arena, int64_t, stage_ranks);
     ldr_pickler pickler = {0};
     ldr_status status = ranks ? LDR_OK : ldr_out_of_memory(error);
@@ -216,3 +216,24 @@ ldr_status ldr_paddle_finish(ldr_writer *writer, ldr_error *error) {
     free(pickler.bytes.items);
     return status;
 }
+
+static ldr_status classify(ldr_writer *writer, ldr_survey *survey, ldr_error *error) {
+    (void)error;
+    int64_t ranks = (int64_t)writer->outputs->tp * writer->outputs->pp * writer->settings->dp;
+    for (size_t i = 0; i < survey->files.count; i++) {
+        ldr_found_file *file = &survey->files.items[i];
+        int rank = ldr_paddle_rank(file->name, writer->prefix);
+        if (rank >= 0)
+            file->kind = rank < ranks ? LDR_FOUND_RANK : LDR_FOUND_EXTRA_RANK;
+        file->removal_step = !ldr_ends_with(file->name, LDR_PADDLE_PARAMETERS);
+    }
+    return LDR_OK;
+}
+
+const ldr_format_writer ldr_paddle_writer = {
+    .option = LDR_FORMAT_PADDLE,
+    .omits_tied_copies = true, /* Paddle saves a shared parameter only where it is first used. */
+    .lay_out = lay_out,
+    .classify = classify,
+    .finish = finish,
+};

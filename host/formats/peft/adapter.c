@@ -1,8 +1,6 @@
 #include "host/formats/peft/adapter.h"
 
 #include "host/base/text.h"
-#include "host/checkpoint/hub.h"
-#include "host/checkpoint/weights.h"
 #include "host/formats/json_text.h"
 #include "host/formats/peft/config.h"
 
@@ -180,15 +178,15 @@ static ldr_status collect_changes(adapter_reader *reader, ldr_adapter *adapter, 
     return LDR_OK;
 }
 
-static ldr_status add_tensors(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
-                              ldr_error *error) {
+static ldr_status add_tensors(ldr_checkpoint *checkpoint, ldr_add_file_fn *add_file,
+                              const ldr_warnings *warnings, ldr_error *error) {
     static const char *const names[] = {"adapter_model.safetensors", "adapter_model.bin"};
     if (checkpoint->folder != checkpoint->path)
-        return ldr_add_weights_file(checkpoint, checkpoint->path, 0, warnings, error);
+        return add_file(checkpoint, checkpoint->path, 0, warnings, error);
     for (size_t i = 0; i < LDR_COUNT(names); i++) {
         const char *path = ldr_path_join(&checkpoint->arena, checkpoint->folder, names[i]);
         if (!path || ldr_files_exists(checkpoint->files, path))
-            return ldr_add_weights_file(checkpoint, path, 0, warnings, error);
+            return add_file(checkpoint, path, 0, warnings, error);
     }
     return ldr_fail(error, LDR_ERROR_NOT_FOUND,
                     "%s: adapter_model.safetensors (or adapter_model.bin) is missing",
@@ -208,18 +206,26 @@ static ldr_status read_config(ldr_checkpoint *checkpoint, ldr_error *error) {
                                 error);
 }
 
-ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
-                            ldr_adapter *adapter, ldr_error *error) {
-    *adapter =
-        (ldr_adapter){.checkpoint = {.files = files, .weights_prefix = "", .shard_count = 1}};
+ldr_status ldr_refuse_adapter(ldr_checkpoint *checkpoint, const ldr_folder *folder,
+                              const ldr_warnings *warnings, ldr_error *error) {
+    (void)checkpoint, (void)warnings;
+    if (!ldr_folder_has(folder, "adapter_config.json"))
+        return LDR_OK;
+    return ldr_fail(
+        error, LDR_ERROR_MODEL,
+        "%s holds a PEFT adapter, not a whole model. Load its base model with --lora %s",
+        folder->path, folder->path);
+}
+
+ldr_status ldr_adapter_read(ldr_adapter *adapter, ldr_add_file_fn *add_file,
+                            const ldr_warnings *warnings, ldr_error *error) {
     ldr_checkpoint *checkpoint = &adapter->checkpoint;
-    LDR_TRY(ldr_locate(checkpoint, path, error));
     LDR_TRY(read_config(checkpoint, error));
     adapter_reader reader = {.checkpoint = checkpoint};
     ldr_status status =
         ldr_lora_config_read(checkpoint->config_path, checkpoint->config, &reader.config, error);
     if (status == LDR_OK)
-        status = add_tensors(checkpoint, warnings, error);
+        status = add_tensors(checkpoint, add_file, warnings, error);
     if (status == LDR_OK)
         status = collect_changes(&reader, adapter, error);
     ldr_map_free(&reader.by_name);

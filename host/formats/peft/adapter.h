@@ -27,4 +27,16 @@ ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnin
                             ldr_adapter *adapter, ldr_error *error);
 void ldr_adapter_close(ldr_adapter *adapter);
 
+/* ---- For host/checkpoint, which finds the files and knows their formats ---- */
+
+typedef ldr_status ldr_add_file_fn(ldr_checkpoint *checkpoint, const char *path, int shard,
+                                   const ldr_warnings *warnings, ldr_error *error);
+
+/* Reads the adapter at adapter->checkpoint.path. */
+ldr_status ldr_adapter_read(ldr_adapter *adapter, ldr_add_file_fn *add_file,
+                            const ldr_warnings *warnings, ldr_error *error);
+/* Fails if a folder that was named as the model holds an adapter. */
+ldr_status ldr_refuse_adapter(ldr_checkpoint *checkpoint, const ldr_folder *folder,
+                              const ldr_warnings *warnings, ldr_error *error);
+
 #endif

@@ -29,6 +29,12 @@ typedef struct header_reader {
     json_t *metadata;
 } header_reader;
 
+bool ldr_is_safetensors(const ldr_file_head *head) {
+    const char *header = head->bytes + 8;
+    return ldr_little_endian((const unsigned char *)head->bytes, 8) <= UINT32_MAX &&
+           header[strspn(header, " \t\r\n")] == '{';
+}
+
 static ldr_status malformed(const header_reader *reader, const char *expected, ldr_error *error) {
     return ldr_fail(error, LDR_ERROR_MODEL,
                     "%s is damaged: its header is not valid JSON: expected %s at byte %td. "

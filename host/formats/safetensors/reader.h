@@ -3,6 +3,9 @@
 #define LDR_FORMATS_SAFETENSORS_READER_H
 
 #include "host/formats/checkpoint.h"
+#include "host/formats/identify.h"
+
+bool ldr_is_safetensors(const ldr_file_head *head);
 
 /* Adds the file's tensors to the checkpoint under `shard`, in the order of their bytes. Unless
  * `metadata` is NULL, it receives the __metadata__ object or NULL, and the caller releases it. */

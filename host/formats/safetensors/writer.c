@@ -1,5 +1,5 @@
 /* An export as safetensors files: one for a model, shards and an index, or one per rank. */
-#include "host/export/writer.h"
+#include "host/formats/safetensors/writer.h"
 #include "host/base/checked.h"
 #include "host/base/text.h"
 #include "host/json/hjson.h"
@@ -50,8 +50,10 @@ static bool append_entry(characters *text, const ldr_output *output, uint64_t of
 /* All that precedes the data. Entries are written as text, which takes a tenth of a tree's memory.
  */
 static bool make_header(const ldr_writer *writer, const ldr_group *group, characters *text) {
-    bool done = append(text, "--------{\"__metadata__\":") &&
-                append_json(text, ldr_group_record(writer, group));
+    /* transformers refuses a file with metadata that lacks "format". */
+    bool done =
+        append(text, "--------{\"__metadata__\":") &&
+        append_json(text, ldr_group_record(writer, group, json_pack("{ss}", "format", "pt")));
     uint64_t offset = 0;
     for (size_t i = 0; done && i < group->count; i++) {
         done = append_entry(text, group->slots[i].output, offset);
@@ -113,7 +115,7 @@ static ldr_status lay_out_group(ldr_writer *writer, ldr_group *group, ldr_error 
 
 /* The limit counts tensor data, as transformers' does. A larger tensor gets a shard to itself. */
 static ldr_status cut_into_shards(ldr_writer *writer, ldr_error *error) {
-    uint64_t limit = writer->job->settings->max_shard_size, bytes = 0;
+    uint64_t limit = writer->settings->max_shard_size, bytes = 0;
     writer->groups.items[0] = (ldr_group){.slots = writer->slots, .rank = -1, .shard = 1};
     for (size_t i = 0; i < writer->slot_count; i++) {
         uint64_t size = writer->slots[i].output->bytes;
@@ -140,8 +142,8 @@ static bool has_index(const ldr_writer *writer) {
     return writer->groups.items[0].shards > 1;
 }
 
-ldr_status ldr_safetensors_lay_out(ldr_writer *writer, ldr_error *error) {
-    const ldr_outputs *outputs = writer->job->outputs;
+static ldr_status lay_out(ldr_writer *writer, ldr_error *error) {
+    const ldr_outputs *outputs = writer->outputs;
     if (outputs->rank < 0 && outputs->tp * outputs->pp == 1) {
         LDR_TRY(cut_into_shards(writer, error));
         if (outputs->layout == LDR_LAYOUT_HF && outputs->config)
@@ -168,7 +170,7 @@ static json_t *make_index(const ldr_writer *writer) {
     return index;
 }
 
-ldr_status ldr_safetensors_finish(ldr_writer *writer, ldr_error *error) {
+static ldr_status finish(ldr_writer *writer, ldr_error *error) {
     for (size_t i = 0; i < writer->groups.count; i++) {
         const ldr_group *group = &writer->groups.items[i];
         characters header = {0};
@@ -184,3 +186,10 @@ ldr_status ldr_safetensors_finish(ldr_writer *writer, ldr_error *error) {
                                     error));
     return writer->side_file_names ? ldr_side_files_finish(writer, error) : LDR_OK;
 }
+
+const ldr_format_writer ldr_safetensors_writer = {
+    .option = LDR_FORMAT_SAFETENSORS,
+    .lay_out = lay_out,
+    .classify = ldr_safetensors_classify,
+    .finish = finish,
+};

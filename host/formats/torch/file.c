@@ -1,6 +1,6 @@
 /* The two containers of torch.save: each gives a pickle, and the bytes of its storages. */
 #include "host/base/text.h"
-#include "host/formats/identify.h"
+#include "host/formats/safetensors/reader.h"
 #include "host/formats/torch/torch.h"
 
 /* ---- Zip ---- */
@@ -144,15 +144,31 @@ static ldr_status open_legacy(ldr_torch_file *file, ldr_error *error) {
     return locate_storages(file, keys, &cursor, error);
 }
 
+static bool is_zip(const ldr_file_head *head) {
+    return ldr_starts_with(head->bytes, "PK\3\4");
+}
+
+bool ldr_is_pickle(const ldr_file_head *head) {
+    /* Protocols 0 and 1 have no mark of their own, but torch.save starts with its magic number. */
+    return (head->bytes[0] == '\x80' && head->bytes[1] >= 2 && head->bytes[1] <= 5) ||
+           ldr_starts_with(head->bytes, "L119547037146038801333356");
+}
+
+bool ldr_is_torch(const ldr_file_head *head) {
+    return is_zip(head) || ldr_is_pickle(head);
+}
+
 ldr_status ldr_torch_open(ldr_checkpoint *checkpoint, const ldr_source *source,
                           ldr_torch_file *file, ldr_error *error) {
-    ldr_content content;
+    ldr_file_head head;
     *file = (ldr_torch_file){.checkpoint = checkpoint, .source = source};
-    LDR_TRY(ldr_identify(source, &content, error));
-    if (content == LDR_CONTENT_SAFETENSORS)
+    LDR_TRY(ldr_read_head(source, &head, error));
+    if (ldr_is_safetensors(&head))
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "%s is a safetensors file; expected one of torch.save", source->path);
-    return content == LDR_CONTENT_ZIP ? open_zip(file, error) : open_legacy(file, error);
+    if (!ldr_is_torch(&head))
+        return ldr_refuse_unknown(&head, error);
+    return is_zip(&head) ? open_zip(file, error) : open_legacy(file, error);
 }
 
 void ldr_torch_close(ldr_torch_file *file) {

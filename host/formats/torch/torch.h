@@ -2,10 +2,16 @@
 #ifndef LDR_FORMATS_TORCH_TORCH_H
 #define LDR_FORMATS_TORCH_TORCH_H
 
+#include "host/formats/identify.h"
 #include "host/formats/limits.h"
 #include "host/formats/torch/pickle.h"
 #include "host/formats/torch/zip.h"
 
+#define LDR_TORCH_FORMAT "pytorch"
+
+bool ldr_is_pickle(const ldr_file_head *head);
+/* A pickle or a zip. */
+bool ldr_is_torch(const ldr_file_head *head);
 /* Adds every tensor in the file under `shard`, and sets the checkpoint's weights_prefix. */
 ldr_status ldr_torch_add(ldr_checkpoint *checkpoint, const ldr_source *source, int shard,
                          const ldr_warnings *warnings, ldr_error *error);

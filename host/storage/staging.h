@@ -1,7 +1,7 @@
 /* The files of an export while they are written: without a name where the file system allows it,
  * so that a killed process leaves nothing, and otherwise in a hidden work folder. */
-#ifndef LDR_EXPORT_STAGING_H
-#define LDR_EXPORT_STAGING_H
+#ifndef LDR_STORAGE_STAGING_H
+#define LDR_STORAGE_STAGING_H
 
 #include "host/base/arena.h"
 #include "host/base/list.h"

@@ -1,14 +1,11 @@
 /* What transformers needs beside the weights: the tokenizer, the model's code and config.json. */
 #include "host/base/checked.h"
 #include "host/base/text.h"
-#include "host/export/writer.h"
+#include "host/formats/safetensors/writer.h"
 
 #include <ctype.h>
-#include <dirent.h>
-#include <errno.h>
 #include <fnmatch.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 
 static const char *const data_patterns[] = {
     "tokenizer*.json",   "tokenizer.model*", "special_tokens_map.json",
@@ -33,14 +30,6 @@ bool ldr_is_side_file(const char *name) {
            matches_any(name, data_patterns, LDR_COUNT(data_patterns));
 }
 
-static int is_copied(const struct dirent *entry) {
-    return ldr_is_side_file(entry->d_name) && !ldr_equal(entry->d_name, LDR_CONFIG_NAME);
-}
-
-static int compare_entries(const struct dirent **left, const struct dirent **right) {
-    return strcmp((*left)->d_name, (*right)->d_name);
-}
-
 static ldr_status declare(ldr_writer *writer, const char *name, uint64_t size, ldr_error *error) {
     if (json_array_append_new(writer->side_file_names, json_string(name)) != 0)
         return ldr_out_of_memory(error);
@@ -49,12 +38,11 @@ static ldr_status declare(ldr_writer *writer, const char *name, uint64_t size, l
 }
 
 static ldr_status add_copy(ldr_writer *writer, const char *name, ldr_error *error) {
-    const ldr_export_job *job = writer->job;
-    const char *path = ldr_arena_format(&writer->staging.arena, "%s/%s", job->source_folder, name);
+    const char *path =
+        ldr_arena_format(&writer->staging.arena, "%s/%s", writer->source_folder, name);
     if (!path)
         return ldr_out_of_memory(error);
-    struct stat status;
-    if (stat(path, &status) == 0 && !S_ISREG(status.st_mode))
+    if (ldr_files_is_folder(&writer->side_file_sources, path))
         return LDR_OK;
     ldr_source *source = NULL;
     LDR_TRY(ldr_files_open(&writer->side_file_sources, path, &source, error));
@@ -64,31 +52,32 @@ static ldr_status add_copy(ldr_writer *writer, const char *name, ldr_error *erro
 }
 
 /* A model's code imports its neighbours, so all of it goes along; other scripts alone do not. */
-static ldr_status add_copies(ldr_writer *writer, struct dirent **entries, int count,
-                             ldr_error *error) {
-    bool has_code = json_object_get(writer->job->outputs->config, "auto_map") != NULL;
-    for (int i = 0; i < count; i++)
-        has_code |= matches_any(entries[i]->d_name, code_patterns, LDR_COUNT(code_patterns));
-    for (int i = 0; i < count; i++)
-        if (has_code || !ldr_ends_with(entries[i]->d_name, ".py"))
-            LDR_TRY(add_copy(writer, entries[i]->d_name, error));
+static ldr_status add_copies(ldr_writer *writer, const ldr_folder *folder, ldr_error *error) {
+    bool has_code = json_object_get(writer->outputs->config, "auto_map") != NULL;
+    for (size_t i = 0; i < folder->names.count; i++)
+        has_code |= matches_any(folder->names.items[i], code_patterns, LDR_COUNT(code_patterns));
+    for (size_t i = 0; i < folder->names.count; i++) {
+        const char *name = folder->names.items[i];
+        if (ldr_is_side_file(name) && !ldr_equal(name, LDR_CONFIG_NAME) &&
+            (has_code || !ldr_ends_with(name, ".py")))
+            LDR_TRY(add_copy(writer, name, error));
+    }
     return LDR_OK;
 }
 
 ldr_status ldr_side_files_lay_out(ldr_writer *writer, ldr_error *error) {
     writer->side_file_names = json_array();
-    const char *folder = writer->job->source_folder;
-    struct dirent **entries = NULL;
-    int count = folder ? scandir(folder, &entries, is_copied, compare_entries) : 0;
-    if (count < 0 && errno == ENOMEM)
-        return ldr_out_of_memory(error);
-    if (count < 0)
-        ldr_warn(&writer->job->settings->warnings, "the tokenizer is not copied from %s: %s",
-                 folder, ldr_errno_text(errno));
-    ldr_status status = add_copies(writer, entries, count, error);
-    for (int i = 0; i < count; i++)
-        free(entries[i]);
-    free(entries);
+    ldr_folder folder = {0};
+    ldr_error failure;
+    ldr_status status = LDR_OK;
+    if (writer->source_folder)
+        status =
+            ldr_files_list(&writer->side_file_sources, writer->source_folder, &folder, &failure);
+    if (status != LDR_OK && status != LDR_ERROR_MEMORY)
+        ldr_warn(&writer->settings->warnings, "the tokenizer is not copied: %s", failure.message);
+    status =
+        status == LDR_ERROR_MEMORY ? ldr_out_of_memory(error) : add_copies(writer, &folder, error);
+    free(folder.names.items);
     return status == LDR_OK ? declare(writer, LDR_CONFIG_NAME, 0, error) : status;
 }
 
@@ -107,5 +96,5 @@ ldr_status ldr_side_files_finish(ldr_writer *writer, ldr_error *error) {
         LDR_TRY(copy(writer, &writer->side_files.items[i], error));
     /* config.json is the last of these files, which come before the weights. */
     return ldr_write_json_file(writer, writer->groups.items[0].file - 1,
-                               json_incref(writer->job->outputs->config), error);
+                               json_incref(writer->outputs->config), error);
 }

@@ -1,4 +1,4 @@
-#include "host/export/staging.h"
+#include "host/storage/staging.h"
 
 #include "host/base/text.h"
 

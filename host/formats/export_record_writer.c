@@ -1,6 +1,6 @@
 /* Writes what host/formats/export_record.c reads. */
-#include "host/export/writer.h"
 #include "host/formats/export_record.h"
+#include "host/formats/writer.h"
 #include "host/json/hjson.h"
 
 #include <inttypes.h>
@@ -49,13 +49,10 @@ static bool put_tensors(json_t *record, const ldr_group *group) {
     return done && put_digest(record, LDR_KEY_SHAPES, shapes);
 }
 
-json_t *ldr_group_record(const ldr_writer *writer, const ldr_group *group) {
-    const ldr_outputs *outputs = writer->job->outputs;
-    json_t *record = json_object();
-    /* transformers refuses a safetensors file with metadata that lacks "format". */
-    if ((writer->prefix || put(record, "format", json_string("pt"))) &&
-        put_number(record, LDR_KEY_VERSION, LDR_EXPORT_VERSION) &&
-        put(record, LDR_KEY_FINGERPRINT, json_string(writer->job->fingerprint.text)) &&
+json_t *ldr_group_record(const ldr_writer *writer, const ldr_group *group, json_t *record) {
+    const ldr_outputs *outputs = writer->outputs;
+    if (put_number(record, LDR_KEY_VERSION, LDR_EXPORT_VERSION) &&
+        put(record, LDR_KEY_FINGERPRINT, json_string(writer->fingerprint)) &&
         put(record, LDR_KEY_LAYOUT, json_string(ldr_layout_name(outputs->layout))) &&
         put_number(record, LDR_KEY_TP, outputs->tp) &&
         put_number(record, LDR_KEY_PP, outputs->pp) && put_position(record, group) &&
