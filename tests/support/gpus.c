@@ -18,6 +18,17 @@ bool can_simulate_gpus(void) {
 #endif
 }
 
+/* Once it is loaded, the library's own dlopen of that name finds it. */
+static void load_simulator(void) {
+    simulator = dlopen(built("simulator/libcuda.so.1"), RTLD_NOW);
+    ck_assert_msg(simulator, "%s", dlerror());
+}
+
+void reload_simulated_driver(void) {
+    dlclose(simulator);
+    load_simulator();
+}
+
 void simulate_gpus(const char *sizes) {
     char state[PATH_MAX];
     const char *folder = mkdtemp(text_of(".gpus-XXXXXX")), *search = getenv("LD_LIBRARY_PATH");
@@ -27,9 +38,7 @@ void simulate_gpus(const char *sizes) {
     setenv("LD_LIBRARY_PATH",
            search ? text_of("%s:%s", built("simulator"), search) : built("simulator"), 1);
     unsetenv("CUDA_VISIBLE_DEVICES");
-    /* Once it is loaded, the library's own dlopen of that name finds it. */
-    simulator = dlopen(built("simulator/libcuda.so.1"), RTLD_NOW);
-    ck_assert_msg(simulator, "%s", dlerror());
+    load_simulator();
 }
 
 static bool wants_system_driver(void) {
@@ -47,11 +56,15 @@ void say_skipped(const TTest *test, const char *why) {
     fflush(stdout);
 }
 
-void add_simulated_test(TCase *tests, const TTest *test) {
+void add_simulated_loop_test(TCase *tests, const TTest *test, int count) {
     if (wants_system_driver())
         say_skipped(test, "it steers the simulated driver");
     else
-        tcase_add_test(tests, test);
+        tcase_add_loop_test(tests, test, 0, count);
+}
+
+void add_simulated_test(TCase *tests, const TTest *test) {
+    add_simulated_loop_test(tests, test, 1);
 }
 
 static void *control(const char *name) {
@@ -63,6 +76,10 @@ static void *control(const char *name) {
 
 void simulated_fail(const char *injection) {
     ((void (*)(const char *))control("ldr_simulated_fail"))(injection);
+}
+
+void simulated_capture(int ordinal) {
+    ((void (*)(int))control("ldr_simulated_capture"))(ordinal);
 }
 
 long simulated_count(const char *name) {

@@ -1,4 +1,4 @@
-/* Start-up, devices, contexts, injected failures and the check for leaks. */
+/* Start-up, the current context, injected failures, counts and the check for leaks. */
 #include "tests/gpu/simulator/simulator.hpp"
 
 #include <cstdarg>
@@ -10,6 +10,8 @@
 
 constexpr int EXIT_FAULT = 70;
 static thread_local std::vector<CUcontext> context_stack;
+static thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+static bool started;
 
 /* Never destroyed, because other libraries may call in while the process exits. */
 Driver &driver() {
@@ -31,10 +33,10 @@ void fault(const char *format, ...) {
     _exit(EXIT_FAULT);
 }
 
-static std::vector<std::string> split(const char *commas) {
+std::vector<std::string> split(const std::string &text, char separator) {
     std::vector<std::string> items;
-    std::istringstream stream(commas);
-    for (std::string item; std::getline(stream, item, ',');)
+    std::istringstream stream(text);
+    for (std::string item; std::getline(stream, item, separator);)
         items.push_back(item);
     return items;
 }
@@ -50,31 +52,59 @@ uint64_t parse_size(const std::string &text) {
     return (uint64_t)(number * units.at(unit));
 }
 
-/* "CALL[@ORDINAL]:N[+]": the Nth such call fails, and with + each one after it too. */
+/* "CALL[@ORDINAL]:N[+|!]": the Nth such call fails. With + each one after it does too, and with !
+ * every later call in its context. */
 static Injection parse_injection(const std::string &text) {
     Injection injection;
     size_t at = text.find('@'), colon = text.find(':');
     if (text.empty())
         return injection;
-    REQUIRE(colon != std::string::npos, "\"%s\" is not CALL[@ORDINAL]:N[+]", text.c_str());
+    REQUIRE(colon != std::string::npos, "\"%s\" is not CALL[@ORDINAL]:N[+|!]", text.c_str());
     injection.call = text.substr(0, std::min(at, colon));
     if (at < colon)
         injection.ordinal = (int)strtol(&text[at + 1], nullptr, 10);
     injection.countdown = strtol(&text[colon + 1], nullptr, 10);
     injection.repeats = text.back() == '+';
+    injection.sticky = text.back() == '!';
     return injection;
+}
+
+static void drop_work(CUcontext context) {
+    for (auto &entry : driver().streams)
+        if (entry.second->context == context)
+            entry.second->work.clear();
+}
+
+void count_on(CUcontext context, const std::string &name, size_t amount) {
+    driver().counters[name] += (long)amount;
+    driver().counters[name + "@" + std::to_string(context->ordinal)] += (long)amount;
+}
+
+/* The calls that end another thread's capture, unless this thread is in the relaxed mode. */
+static bool breaks_capture(const std::string &name, CUcontext context) {
+    for (const char *unsafe :
+         {"cuMemAlloc", "cuMemFree", "cuMemHostRegister", "cuMemHostUnregister", "cuMemcpyDtoH",
+          "cuModuleLoadData", "cuModuleUnload", "cuStreamSynchronize", "cuEventSynchronize"})
+        if (name == unsafe)
+            return context && context->capturing && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+    return false;
 }
 
 static bool fails_now(const char *symbol, CUcontext context) {
     std::string name(symbol, strcspn(symbol, "_"));
     Injection &injection = driver().injection;
     driver().counters[name]++;
+    driver().counters["captures broken"] += breaks_capture(name, context);
     if ((injection.call != "*" && injection.call != name) ||
         (injection.ordinal >= 0 && (!context || context->ordinal != injection.ordinal)))
         return false;
     injection.countdown--;
     bool fails = injection.countdown == 0 || (injection.repeats && injection.countdown < 0);
     driver().counters["failures"] += fails;
+    if (fails && injection.sticky && context) {
+        context->broken = true;
+        drop_work(context);
+    }
     return fails;
 }
 
@@ -87,53 +117,22 @@ Call::Call(const char *name, bool needs_context, CUresult failure) : guard(drive
     REQUIRE(!needs_context || (context && context->retained), "%s with no current context", name);
     if (fails_now(name, context))
         result = failure;
+    if (needs_context && context->broken)
+        result = CUDA_ERROR_ILLEGAL_ADDRESS;
 }
 
-static CUuuid uuid_of(int physical) {
-    CUuuid uuid = {};
-    uuid.bytes[0] = 0x51;
-    uuid.bytes[1] = (char)physical;
-    uuid.bytes[15] = (char)(0x80 + physical);
-    return uuid;
-}
-
-/* An index, or the start of a UUID. -1 if it is neither. */
-static int physical_named(const std::string &name) {
-    for (int physical = 0; physical < (int)driver().capacities.size(); physical++) {
-        char uuid[48];
-        snprintf(uuid, sizeof uuid, "GPU-51%02x0000-0000-0000-0000-0000000000%02x", physical & 0xff,
-                 (0x80 + physical) & 0xff);
-        if (name == std::to_string(physical) ||
-            (name.size() >= 8 && strncmp(uuid, name.c_str(), name.size()) == 0))
-            return physical;
-    }
-    return -1;
-}
-
-/* As in the real driver, the list ends at its first bad entry, and a repeat is an error. */
-static CUresult choose_visible_gpus() {
-    std::vector<std::string> names;
-    if (const char *visible = getenv("CUDA_VISIBLE_DEVICES"))
-        names = split(visible);
-    else
-        for (size_t i = 0; i < driver().capacities.size(); i++)
-            names.push_back(std::to_string(i));
-    driver().gpus.clear();
-    for (const std::string &name : names) {
-        CUctx_st gpu;
-        gpu.ordinal = (int)driver().gpus.size();
-        gpu.physical = physical_named(name);
-        if (gpu.physical < 0)
-            break;
-        for (const CUctx_st &earlier : driver().gpus)
-            if (earlier.physical == gpu.physical)
-                return CUDA_ERROR_INVALID_DEVICE;
-        driver().gpus.push_back(gpu);
-    }
-    return driver().gpus.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+/* The driver is down while the simulation's folder has a file of this name. Like a real one, it
+ * repeats that answer until it is unloaded. */
+static bool is_down() {
+    static bool down = false;
+    const char *folder = getenv("LOADER_SIMULATED_STATE");
+    down |= !started && folder && access((std::string(folder) + "/down").c_str(), F_OK) == 0;
+    return down;
 }
 
 CUresult cuInit(unsigned int flags) {
+    if (is_down())
+        return CUDA_ERROR_SYSTEM_NOT_READY;
     Driver &state = driver();
     std::lock_guard<std::mutex> guard(state.lock);
     REQUIRE(flags == 0, "cuInit with flags");
@@ -142,31 +141,36 @@ CUresult cuInit(unsigned int flags) {
     const char *sizes = getenv("LOADER_SIMULATED_GPUS"), *folder = getenv("LOADER_SIMULATED_STATE");
     REQUIRE(sizes && folder, "start this program with tests/gpu/simulate");
     state.folder = folder;
-    state.capacities.clear();
-    for (const std::string &size : split(sizes))
-        state.capacities.push_back(parse_size(size));
     const char *injection = getenv("LOADER_SIMULATED_FAIL");
     if (injection && state.injection.call.empty())
         state.injection = parse_injection(injection);
-    CUresult result = fails_now(__func__, nullptr) ? CUDA_ERROR_UNKNOWN : choose_visible_gpus();
-    if (result == CUDA_SUCCESS)
+    CUresult result = fails_now(__func__, nullptr) ? CUDA_ERROR_UNKNOWN : find_gpus(sizes);
+    started = result == CUDA_SUCCESS;
+    if (started)
         state.started_in = getpid();
     return result;
 }
 
-CUresult cuDriverGetVersion(int *version) {
+int driver_version() {
     const char *stated = getenv("LOADER_SIMULATED_VERSION");
-    *version = stated ? (int)strtol(stated, nullptr, 10) : CUDA_VERSION;
+    return stated ? (int)strtol(stated, nullptr, 10) : CUDA_VERSION;
+}
+
+CUresult cuDriverGetVersion(int *version) {
+    *version = driver_version();
     return CUDA_SUCCESS;
 }
 
 static CUresult describe(CUresult result, const char **name, const char **text) {
-    static const std::map<CUresult, std::pair<const char *, const char *>> known = {
+    const std::map<CUresult, std::pair<const char *, const char *>> known = {
         {CUDA_ERROR_INVALID_VALUE, {"CUDA_ERROR_INVALID_VALUE", "invalid argument"}},
         {CUDA_ERROR_OUT_OF_MEMORY, {"CUDA_ERROR_OUT_OF_MEMORY", "out of memory"}},
         {CUDA_ERROR_NOT_INITIALIZED, {"CUDA_ERROR_NOT_INITIALIZED", "initialization error"}},
         {CUDA_ERROR_NOT_SUPPORTED, {"CUDA_ERROR_NOT_SUPPORTED", "operation not supported"}},
         {CUDA_ERROR_INVALID_DEVICE, {"CUDA_ERROR_INVALID_DEVICE", "invalid device ordinal"}},
+        {CUDA_ERROR_SYSTEM_NOT_READY, {"CUDA_ERROR_SYSTEM_NOT_READY", "system not ready"}},
+        {CUDA_ERROR_DEVICE_UNAVAILABLE, {"CUDA_ERROR_DEVICE_UNAVAILABLE", "device unavailable"}},
+        {CUDA_ERROR_ILLEGAL_ADDRESS, {"CUDA_ERROR_ILLEGAL_ADDRESS", "illegal memory access"}},
         {CUDA_ERROR_UNKNOWN, {"CUDA_ERROR_UNKNOWN", "injected failure"}}};
     auto found = known.find(result);
     *name = found == known.end() ? nullptr : found->second.first;
@@ -184,67 +188,6 @@ CUresult cuGetErrorString(CUresult result, const char **text) {
     return describe(result, &name, text);
 }
 
-static CUctx_st &gpu_of(CUdevice device) {
-    REQUIRE(device >= 0 && device < (int)driver().gpus.size(), "there is no device %d", device);
-    return driver().gpus[device];
-}
-
-CUresult cuDeviceGetCount(int *count) {
-    BEGIN(false, CUDA_ERROR_UNKNOWN);
-    *count = (int)driver().gpus.size();
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDeviceGet(CUdevice *device, int ordinal) {
-    BEGIN(false, CUDA_ERROR_UNKNOWN);
-    *device = gpu_of(ordinal).ordinal;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
-    BEGIN(false, CUDA_ERROR_UNKNOWN);
-    snprintf(name, length, "SIMULATED GPU %d", gpu_of(device).physical);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDeviceGetUuid_v2(CUuuid *uuid, CUdevice device) {
-    BEGIN(false, CUDA_ERROR_UNKNOWN);
-    *uuid = uuid_of(gpu_of(device).physical);
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
-    BEGIN(false, CUDA_ERROR_UNKNOWN);
-    gpu_of(device);
-    REQUIRE(attribute == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
-            "device attribute %d is not simulated", attribute);
-    *value = 1;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
-    BEGIN(false, CUDA_ERROR_OUT_OF_MEMORY);
-    CUctx_st &gpu = gpu_of(device);
-    if (gpu.retained == 0) {
-        auto own = allocate_on(gpu.physical, GRANULARITY, false);
-        if (!own)
-            return CUDA_ERROR_OUT_OF_MEMORY;
-        gpu.overhead = {own};
-    }
-    gpu.retained++;
-    *context = &gpu;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuDevicePrimaryCtxRelease_v2(CUdevice device) {
-    ALWAYS_RUNS(false);
-    CUctx_st &gpu = gpu_of(device);
-    REQUIRE(gpu.retained > 0, "the context of device %d is released too often", device);
-    if (--gpu.retained == 0)
-        gpu.overhead.clear();
-    return call.result;
-}
-
 /* A push fails only if the context is gone, and then its work and its resources are gone too. */
 CUresult cuCtxPushCurrent_v2(CUcontext context) {
     ALWAYS_RUNS(false);
@@ -254,9 +197,7 @@ CUresult cuCtxPushCurrent_v2(CUcontext context) {
         return CUDA_SUCCESS;
     }
     context->lost = true;
-    for (auto &entry : driver().streams)
-        if (entry.second->context == context)
-            entry.second->work.clear();
+    drop_work(context);
     return CUDA_ERROR_UNKNOWN;
 }
 
@@ -273,7 +214,12 @@ CUresult cuCtxGetCurrent(CUcontext *context) {
     return CUDA_SUCCESS;
 }
 
-/* Contexts and modules last for the process, and are not counted. */
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    std::swap(*mode, capture_mode);
+    return CUDA_SUCCESS;
+}
+
+/* Contexts, modules and one pinned range may last for the process, and are not counted. */
 static std::string live_resources() {
     const Driver &state = driver();
     size_t streams = 0, queued = 0;
@@ -282,9 +228,12 @@ static std::string live_resources() {
         queued += entry.second->work.size();
     }
     const std::pair<size_t, const char *> counts[] = {
-        {state.mappings.size(), "allocations"}, {state.reservations.size(), "reservations"},
-        {state.handles.size(), "handles"},      {state.pins.size(), "pinned ranges"},
-        {state.events.size(), "events"},        {streams, "streams"},
+        {state.mappings.size(), "allocations"},
+        {state.reservations.size(), "reservations"},
+        {state.handles.size(), "handles"},
+        {state.pins.size() > 1 ? state.pins.size() : 0, "pinned ranges"},
+        {state.events.size(), "events"},
+        {streams, "streams"},
         {queued, "queued operations"}};
     std::string list;
     for (const auto &count : counts)
@@ -294,9 +243,12 @@ static std::string live_resources() {
 }
 
 __attribute__((destructor)) static void check_for_leaks() {
-    if (driver().started_in != getpid())
+    if (!started || driver().started_in != getpid())
         return;
     std::lock_guard<std::mutex> guard(driver().lock);
+    for (const auto &counter : driver().counters)
+        if (getenv("LOADER_SIMULATED_COUNTS") && counter.second != 0)
+            dprintf(STDERR_FILENO, "%-32s %ld\n", counter.first.c_str(), counter.second);
     for (const CUctx_st &gpu : driver().gpus)
         if (gpu.lost)
             return;
@@ -310,6 +262,12 @@ __attribute__((destructor)) static void check_for_leaks() {
 extern "C" void ldr_simulated_fail(const char *injection) {
     std::lock_guard<std::mutex> guard(driver().lock);
     driver().injection = parse_injection(injection);
+}
+
+extern "C" void ldr_simulated_capture(int ordinal) {
+    std::lock_guard<std::mutex> guard(driver().lock);
+    for (CUctx_st &gpu : driver().gpus)
+        gpu.capturing = gpu.ordinal == ordinal;
 }
 
 extern "C" long ldr_simulated_count(const char *name) {

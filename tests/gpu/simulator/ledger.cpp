@@ -36,7 +36,7 @@ static bool parse_name(const char *name, int *physical, uint64_t *bytes) {
 }
 
 static uint64_t room_on(const Ledger &ledger, int physical) {
-    uint64_t room = driver().capacities[physical];
+    uint64_t room = driver().cards[physical].capacity;
     while (const dirent *entry = readdir(ledger.folder)) {
         int holder = 0;
         uint64_t bytes = 0;

@@ -76,7 +76,7 @@ static void let_memory_vanish() {
 CUresult cuMemGetInfo_v2(size_t *free_bytes, size_t *total) {
     IN_CONTEXT();
     *free_bytes = free_bytes_of(call.context->physical);
-    *total = driver().capacities[call.context->physical];
+    *total = driver().cards[call.context->physical].capacity;
     return CUDA_SUCCESS;
 }
 

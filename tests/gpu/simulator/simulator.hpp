@@ -29,11 +29,21 @@ struct Allocation {
     ~Allocation();
 };
 
+struct Card {
+    uint64_t capacity = 0;
+    int architecture = 90;
+    CUcomputemode mode = CU_COMPUTEMODE_DEFAULT;
+    bool taken = false; /* by a process outside the simulation */
+};
+
 /* A visible GPU, which is also its primary context. */
 struct CUctx_st {
     int ordinal = 0, physical = 0;
     int retained = 0;
+    int exclusive_lock = -1;
     bool lost = false;
+    bool broken = false;    /* by a sticky error: every later call in it fails */
+    bool capturing = false; /* the embedding program captures a graph */
     std::vector<std::shared_ptr<Allocation>> overhead;
 };
 
@@ -68,14 +78,14 @@ struct Injection {
     std::string call; /* "*" for any */
     int ordinal = -1;
     long countdown = 0;
-    bool repeats = false;
+    bool repeats = false, sticky = false;
 };
 
 struct Driver {
     std::mutex lock;
     int started_in = 0;
     std::string folder; /* shared by the processes of one simulation */
-    std::vector<uint64_t> capacities;
+    std::vector<Card> cards;
     std::deque<CUctx_st> gpus;
     std::map<CUstream, std::shared_ptr<CUstream_st>> streams;
     std::map<CUevent, std::unique_ptr<CUevent_st>> events;
@@ -95,7 +105,7 @@ Driver &driver();
 
 /* One driver call: holds the lock, and decides whether the call fails. */
 struct Call {
-    std::lock_guard<std::mutex> guard;
+    std::unique_lock<std::mutex> guard;
     CUresult result = CUDA_SUCCESS;
     CUcontext context = nullptr;
     Call(const char *name, bool needs_context, CUresult failure);
@@ -115,6 +125,12 @@ struct Call {
     if (call.result == CUDA_ERROR_NOT_INITIALIZED)          \
     return call.result
 
+int driver_version();
+/* Adds to NAME and to NAME@ORDINAL. */
+void count_on(CUcontext context, const std::string &name, size_t amount);
+CUresult find_gpus(const char *cards);
+
+std::vector<std::string> split(const std::string &text, char separator);
 uint64_t parse_size(const std::string &text);
 uint64_t free_bytes_of(int physical);
 /* Null if the GPU has no room. */
@@ -126,6 +142,7 @@ const Mapping &mapping_for(CUcontext context, uint64_t address, uint64_t bytes, 
 char *backing_of(CUcontext context, uint64_t address, uint64_t bytes, bool writing);
 
 CUstream_st &stream_in(CUcontext context, CUstream stream);
+void enqueue(CUcontext context, CUstream stream, std::function<void()> work);
 void run_streams(CUcontext context, bool blocking_only);
 
 /* Copies the argument now, and gives the work that runs the grid. */

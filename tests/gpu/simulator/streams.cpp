@@ -1,6 +1,5 @@
-/* Streams, events, copies and launches. Work runs as late as is legal, so a missing wait shows as
+/* Streams, events and copies. Work runs as late as is legal, so a missing wait shows as
  * wrong bytes. */
-#include "kernels/cuda/batch.h"
 #include "tests/gpu/simulator/simulator.hpp"
 
 #include <cstring>
@@ -32,7 +31,7 @@ void run_streams(CUcontext context, bool blocking_only) {
             run_until(*entry.second, UINT64_MAX);
 }
 
-static void enqueue(CUcontext context, CUstream stream, std::function<void()> work) {
+void enqueue(CUcontext context, CUstream stream, std::function<void()> work) {
     if (!context->lost)
         stream_in(context, stream).work.push_back(std::move(work));
 }
@@ -64,6 +63,7 @@ CUresult cuStreamSynchronize(CUstream stream) {
 
 CUresult cuCtxSynchronize() {
     ALWAYS_RUNS(true);
+    driver().counters["captures broken"] += call.context->capturing;
     run_streams(call.context, false);
     return call.result;
 }
@@ -111,26 +111,35 @@ static bool is_pinned(CUcontext context, const void *memory, size_t bytes) {
     return false;
 }
 
-/* Pinned memory is read when the copy runs, and pageable memory during the call. */
-static void enqueue_upload(CUcontext context, CUstream stream, CUdeviceptr to, const void *from,
-                           size_t bytes) {
-    mapping_for(context, to, bytes, true);
-    driver().counters["bytes uploaded"] += (long)bytes;
-    if (is_pinned(context, from, bytes)) {
-        enqueue(context, stream, [=] {
-            REQUIRE(is_pinned(context, from, bytes), "memory was unpinned under a queued copy");
-            memcpy(backing_of(context, to, bytes, true), from, bytes);
-        });
-        return;
-    }
-    enqueue(context, stream, [=, staged = std::string((const char *)from, bytes)] {
-        staged.copy(backing_of(context, to, bytes, true), bytes);
+struct Upload {
+    CUdeviceptr to;
+    const char *from;
+    size_t width, height, to_pitch, from_pitch;
+};
+
+/* Pinned memory is read when the copy runs. A copy of pageable memory blocks until it has run. */
+static void enqueue_upload(CUcontext context, CUstream stream, const Upload &copy) {
+    size_t read = (copy.height - 1) * copy.from_pitch + copy.width;
+    size_t written = (copy.height - 1) * copy.to_pitch + copy.width;
+    bool pinned = is_pinned(context, copy.from, read);
+    mapping_for(context, copy.to, written, true);
+    count_on(context, "uploads", 1);
+    count_on(context, "bytes uploaded", copy.width * copy.height);
+    count_on(context, "pageable bytes", pinned ? 0 : copy.width * copy.height);
+    enqueue(context, stream, [=] {
+        REQUIRE(!pinned || is_pinned(context, copy.from, read),
+                "memory was unpinned under a queued copy");
+        char *to = backing_of(context, copy.to, written, true);
+        for (size_t row = 0; row < copy.height; row++)
+            memcpy(to + row * copy.to_pitch, copy.from + row * copy.from_pitch, copy.width);
     });
+    if (!pinned)
+        run_until(*stream, UINT64_MAX);
 }
 
 CUresult cuMemcpyHtoDAsync_v2(CUdeviceptr to, const void *from, size_t bytes, CUstream stream) {
     IN_CONTEXT();
-    enqueue_upload(call.context, stream, to, from, bytes);
+    enqueue_upload(call.context, stream, {to, (const char *)from, bytes, 1, 0, 0});
     return CUDA_SUCCESS;
 }
 
@@ -143,9 +152,9 @@ CUresult cuMemcpy2DAsync_v2(const CUDA_MEMCPY2D *copy, CUstream stream) {
     REQUIRE(std::min(copy->srcPitch, copy->dstPitch) >= copy->WidthInBytes &&
                 std::max(copy->srcPitch, copy->dstPitch) <= INT32_MAX,
             "a pitch is below the width or above the limit");
-    for (size_t row = 0; row < copy->Height; row++)
-        enqueue_upload(call.context, stream, copy->dstDevice + row * copy->dstPitch,
-                       (const char *)copy->srcHost + row * copy->srcPitch, copy->WidthInBytes);
+    enqueue_upload(call.context, stream,
+                   {copy->dstDevice, (const char *)copy->srcHost, copy->WidthInBytes, copy->Height,
+                    copy->dstPitch, copy->srcPitch});
     return CUDA_SUCCESS;
 }
 
@@ -166,59 +175,18 @@ CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t bytes, CUst
     return CUDA_SUCCESS;
 }
 
+/* Only pageable destinations are simulated, so it blocks. */
+CUresult cuMemcpyDtoHAsync_v2(void *to, CUdeviceptr from, size_t bytes, CUstream stream) {
+    IN_CONTEXT();
+    run_until(stream_in(call.context, stream), UINT64_MAX);
+    memcpy(to, backing_of(call.context, from, bytes, false), bytes);
+    return CUDA_SUCCESS;
+}
+
 /* This runs in the default stream, which does not wait for non-blocking ones. */
 CUresult cuMemcpyDtoH_v2(void *to, CUdeviceptr from, size_t bytes) {
     IN_CONTEXT();
     run_streams(call.context, true);
     memcpy(to, backing_of(call.context, from, bytes, false), bytes);
-    return CUDA_SUCCESS;
-}
-
-/* A context has one module with one function, and its address stands for both. */
-CUresult cuModuleLoadData(CUmodule *module, const void *image) {
-    ALLOCATING();
-    struct {
-        uint32_t magic;
-        uint16_t version, header_bytes;
-        uint64_t bytes;
-    } header;
-    memcpy(&header, image, sizeof header);
-    REQUIRE(header.magic == 0xBA55ED50 && (uintptr_t)image % 8 == 0, "no aligned fatbin is given");
-    REQUIRE(memmem(image, header.header_bytes + header.bytes, LDR_CUDA_KERNEL_NAME,
-                   sizeof LDR_CUDA_KERNEL_NAME),
-            "the fatbin lacks the kernel");
-    *module = (CUmodule)call.context;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuModuleUnload(CUmodule module) {
-    ALWAYS_RUNS(true);
-    REQUIRE(module == (CUmodule)call.context, "a module is of another context");
-    return call.result;
-}
-
-/* As with lazy loading, the code takes its memory only now. */
-CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
-    ALLOCATING();
-    REQUIRE(module == (CUmodule)call.context && strcmp(name, LDR_CUDA_KERNEL_NAME) == 0,
-            "this context has no kernel %s", name);
-    auto code = allocate_on(call.context->physical, GRANULARITY, false);
-    if (!code)
-        return CUDA_ERROR_OUT_OF_MEMORY;
-    call.context->overhead.push_back(code);
-    *function = (CUfunction)module;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, unsigned grid_z,
-                        unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                        CUstream stream, void **arguments, void **extra) {
-    IN_CONTEXT();
-    REQUIRE(function == (CUfunction)call.context, "a kernel is launched in another context");
-    REQUIRE(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && !shared_bytes && !extra,
-            "only one-dimensional launches are simulated");
-    REQUIRE(blocks > 0 && blocks <= INT32_MAX && threads > 0 && threads <= LDR_CUDA_THREADS,
-            "a launch of %u blocks of %u threads is out of bounds", blocks, threads);
-    enqueue(call.context, stream, kernel_launch(call.context, blocks, threads, arguments[0]));
     return CUDA_SUCCESS;
 }
