@@ -15,15 +15,20 @@ enum { LINE_BYTES = 2 * PATH_MAX };
 typedef struct cgroup_version {
     const char *filesystem;
     const char *controller; /* as /proc/self/cgroup lists it */
-    const char *limit, *usage;
+    /* Past the second limit a process is not killed, but stalled until it gives memory back. */
+    const char *limits[2], *usage;
     const char *cache[2]; /* keys of memory.stat; neither counts shared memory */
 } cgroup_version;
 
 static const cgroup_version versions[] = {
-    {"cgroup2", "", "memory.max", "memory.current", {"active_file ", "inactive_file "}},
+    {"cgroup2",
+     "",
+     {"memory.max", "memory.high"},
+     "memory.current",
+     {"active_file ", "inactive_file "}},
     {"cgroup",
      "memory",
-     "memory.limit_in_bytes",
+     {"memory.limit_in_bytes"},
      "memory.usage_in_bytes",
      {"total_active_file ", "total_inactive_file "}},
 };
@@ -81,8 +86,11 @@ static bool find_group(const char *root, const cgroup_version *version, char gro
 }
 
 static uint64_t room_in_group(const char *folder, const cgroup_version *version) {
-    uint64_t limit = 0, used = 0;
-    if (!read_number(folder, version->limit, "", &limit))
+    uint64_t limit = UINT64_MAX, used = 0, stated = 0;
+    for (size_t i = 0; i < LDR_COUNT(version->limits) && version->limits[i]; i++)
+        if (read_number(folder, version->limits[i], "", &stated))
+            limit = LDR_MIN(limit, stated);
+    if (limit == UINT64_MAX)
         return UINT64_MAX;
     read_number(folder, version->usage, "", &used);
     for (size_t i = 0; i < LDR_COUNT(version->cache); i++) {

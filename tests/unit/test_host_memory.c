@@ -105,6 +105,19 @@ START_TEST(the_tightest_cgroup_v2_parent_sets_the_limit) {
 }
 END_TEST
 
+START_TEST(memory_high_limits_as_memory_max_does) {
+    const char *mounts = "30 21 0:26 / /cg rw - cgroup2 cgroup2 rw\n";
+    write_text("root/cg/a/memory.max", "max\n");
+    write_text("root/cg/a/memory.high", "7000\n");
+    write_text("root/cg/a/memory.current", "1000\n");
+    ck_assert_uint_eq(free_with("0::/a\n", mounts), 6000);
+    write_text("root/cg/a/memory.max", "5000\n");
+    ck_assert_uint_eq(free_with("0::/a\n", mounts), 4000);
+    write_text("root/cg/a/memory.high", "max\n");
+    ck_assert_uint_eq(free_with("0::/a\n", mounts), 4000);
+}
+END_TEST
+
 START_TEST(a_container_sees_its_cgroup_v1_at_the_mount_point) {
     const char *groups = "5:cpu,cpuacct:/elsewhere\n4:memory:/docker/ab/job\n0::/\n";
     const char *mounts = "30 21 0:26 /docker/ab /cg/cpu ro - cgroup cgroup rw,cpu,cpuacct\n"
@@ -129,5 +142,6 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, unsealed_or_short_memory_is_not_attached);
     tcase_add_test(tests, too_large_a_block_fails_with_figures);
     tcase_add_test(tests, the_tightest_cgroup_v2_parent_sets_the_limit);
+    tcase_add_test(tests, memory_high_limits_as_memory_max_does);
     tcase_add_test(tests, a_container_sees_its_cgroup_v1_at_the_mount_point);
 }
