@@ -88,6 +88,7 @@ static ldr_status load_weights(const ldr_plan *plan, ldr_progress *progress, ldr
     const ldr_model *model = plan->model;
     LDR_TRY(ldr_fill_init(fill, &model->bound, &model->settings, &report->warnings, 0, error));
     LDR_TRY(ldr_progress_add(progress, 0, error));
+    ldr_gpus_open(plan->gpus, plan->gpu_count);
     LDR_TRY(allocate(plan, weights, error));
     ldr_phase_times times = {model->open_seconds, plan->plan_seconds,
                              ldr_seconds_now() - report->started};
@@ -111,10 +112,13 @@ ldr_status ldr_load(const ldr_plan *plan, ldr_progress_fn progress, void *contex
     ldr_status status = load_weights(plan, &counter, &fill, &report, loaded, error);
     ldr_fill_free(&fill);
     status = ldr_report_finish(&report, status, &loaded->info, error);
-    if (status == LDR_OK)
+    if (status == LDR_OK) {
         *weights = loaded;
-    else
-        ldr_weights_free(loaded);
+        return LDR_OK;
+    }
+    for (size_t i = 0; i < loaded->block_count; i++)
+        ldr_block_free_idle(&loaded->blocks[i]);
+    ldr_weights_free(loaded);
     return status;
 }
 

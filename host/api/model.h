@@ -30,6 +30,8 @@ struct ldr_plan {
     ldr_placement placement;
     ldr_tensors tensors;
     ldr_info *info;
+    int gpus[LDR_MAX_DEVICES]; /* those that get any tensor */
+    size_t gpu_count;
     double plan_seconds;
 };
 
@@ -39,12 +41,19 @@ ldr_status ldr_model_fingerprint(const ldr_model *model, ldr_fingerprint *finger
                                  ldr_error *error);
 
 /* The devices that the settings choose, with their budgets: GPUs in order, then perhaps the host.
- * It measures only those that it gives. */
+ * It leaves out, with a warning, GPUs that cannot be opened. Follow it with
+ * ldr_gpus_close_unused, since measuring opens contexts. */
 ldr_status ldr_choose_budgets(const ldr_settings *settings, const ldr_warnings *warnings,
                               ldr_arena *arena, ldr_budget **budgets, size_t *count,
                               ldr_error *error);
 
-/* The same devices, without measuring any. */
+/* For a report: a GPU that is only busy stays in the list, with no budget. It leaves no context
+ * open. */
+ldr_status ldr_list_budgets(const ldr_settings *settings, const ldr_warnings *warnings,
+                            ldr_arena *arena, ldr_budget **budgets, size_t *count,
+                            ldr_error *error);
+
+/* The devices that the settings choose, without measuring any. */
 ldr_status ldr_choose_devices(const ldr_settings *settings, const ldr_warnings *warnings,
                               ldr_arena *arena, ldr_budget **budgets, size_t *count,
                               ldr_error *error);

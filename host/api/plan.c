@@ -12,6 +12,9 @@ static ldr_status make_plan(ldr_plan *plan, ldr_report *report, ldr_error *error
     if (!placement->locations)
         return ldr_out_of_memory(error);
     LDR_TRY(ldr_place(&model->bound, &model->settings, placement, error));
+    for (size_t i = 0; i < placement->budget_count; i++)
+        if (placement->budgets[i].device != LDR_HOST && placement->budgets[i].bytes > 0)
+            plan->gpus[plan->gpu_count++] = placement->budgets[i].device;
     LDR_TRY(ldr_tensors_init(&plan->tensors, outputs, error));
     for (size_t i = 0; i < outputs->count; i++)
         plan->tensors.items[i].device = placement->budgets[placement->locations[i].budget].device;
@@ -31,6 +34,7 @@ ldr_status ldr_plan_new(const ldr_model *model, ldr_plan **plan, ldr_error *erro
     ldr_report_start(&report, model->info, model->settings.warnings);
     ldr_status status =
         ldr_report_finish(&report, make_plan(made, &report, error), &made->info, error);
+    ldr_gpus_close_unused(made->gpus, made->gpu_count);
     made->plan_seconds = ldr_seconds_now() - report.started;
     if (status == LDR_OK)
         *plan = made;

@@ -2,8 +2,10 @@
 #include "host/base/text.h"
 #include "host/device/backend.h"
 #include "host/device/host_limits.h"
-#include "host/device/upload.h"
+#include "host/device/ring.h"
 
+#include <pthread.h>
+#include <signal.h>
 #include <stdlib.h>
 
 /* Thread stacks and lists of copies. */
@@ -14,6 +16,65 @@ ldr_status ldr_device_free_bytes(int device, uint64_t *bytes, ldr_error *error) 
         return ldr_gpu_free_bytes(device, bytes, error);
     *bytes = ldr_host_limits_under("").free_bytes;
     return LDR_OK;
+}
+
+/* The calling thread takes the first item, and any for which no thread can be started. */
+static void run_together(void *(*work)(void *), void *items, size_t item_bytes, size_t count) {
+    char *first = items;
+    pthread_t threads[LDR_MAX_GPUS];
+    size_t started = 0;
+    sigset_t all, before;
+    if (count == 0)
+        return;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    while (started < LDR_MIN(count - 1, LDR_MAX_GPUS) &&
+           pthread_create(&threads[started], NULL, work,
+                          first + (count - 1 - started) * item_bytes) == 0)
+        started++;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    for (size_t i = 0; i < count - started; i++)
+        work(first + i * item_bytes);
+    while (started > 0)
+        pthread_join(threads[--started], NULL);
+}
+
+static void *measure(void *argument) {
+    ldr_measurement *item = argument;
+    item->failure.status = ldr_device_free_bytes(item->device, &item->free_bytes, &item->failure);
+    item->too_old = item->failure.status != LDR_OK && ldr_gpu_is_too_old(item->device);
+    return NULL;
+}
+
+void ldr_devices_measure(ldr_measurement *devices, size_t count) {
+    run_together(measure, devices, sizeof *devices, count);
+}
+
+static void *open_gpu(void *device) {
+    ldr_gpu_free_bytes(*(const int *)device, &(uint64_t){0}, NULL);
+    return NULL;
+}
+
+void ldr_gpus_open(const int *devices, size_t count) {
+    run_together(open_gpu, (void *)devices, sizeof *devices, count);
+}
+
+static void *close_gpu(void *device) {
+    ldr_gpu_close_unused(*(const int *)device);
+    return NULL;
+}
+
+void ldr_gpus_close_unused(const int *spared, size_t count) {
+    int unused[LDR_MAX_GPUS];
+    size_t unused_count = 0;
+    for (int device = 0; device < LDR_MAX_GPUS; device++) {
+        bool closes = ldr_gpu_is_open_and_unused(device);
+        for (size_t i = 0; closes && i < count; i++)
+            closes = spared[i] != device;
+        if (closes)
+            unused[unused_count++] = device;
+    }
+    run_together(close_gpu, unused, sizeof *unused, unused_count);
 }
 
 uint64_t ldr_device_staging_bytes(int device) {
@@ -68,15 +129,23 @@ ldr_status ldr_block_attach(int device, uint64_t bytes, int descriptor, ldr_bloc
     return end_block(status, bytes, block);
 }
 
-void ldr_block_free(ldr_block *block) {
+static void free_block(ldr_block *block, bool may_be_in_use) {
     if (!block || !block->handle)
         return;
     if (block->device == LDR_HOST)
         ldr_host_free(block);
     else
-        ldr_gpu_free(block);
+        ldr_gpu_free(block, may_be_in_use);
     free(block->handle);
     *block = (ldr_block){0};
+}
+
+void ldr_block_free(ldr_block *block) {
+    free_block(block, true);
+}
+
+void ldr_block_free_idle(ldr_block *block) {
+    free_block(block, false);
 }
 
 ldr_status ldr_block_seal(ldr_block *block, ldr_error *error) {

@@ -5,12 +5,29 @@
 
 #include "host/base/error.h"
 
-/* The number of usable GPUs. If it is 0, `why` (which may be NULL) says what is absent, as
- * LDR_ERROR_NOT_FOUND, or what is broken, as LDR_ERROR_DEVICE. */
+/* The number of visible GPUs. If it is 0, `why` (which may be NULL) says what is absent, as
+ * LDR_ERROR_NOT_FOUND, or what is broken, as LDR_ERROR_DEVICE. A failure is not remembered. */
 int ldr_gpu_count(ldr_error *why);
 
 /* What a load can allocate now. For the host, that honours a container's limit. */
 ldr_status ldr_device_free_bytes(int device, uint64_t *bytes, ldr_error *error);
+
+typedef struct ldr_measurement {
+    int device;
+    uint64_t free_bytes;
+    bool too_old;      /* it failed, and always will */
+    ldr_error failure; /* its status is LDR_OK if there was none */
+} ldr_measurement;
+
+/* ldr_device_free_bytes for each. Measuring a GPU opens its context, which takes hundreds of
+ * milliseconds, so all are measured at once. */
+void ldr_devices_measure(ldr_measurement *devices, size_t count);
+/* Opens the contexts of these GPUs together. A failure shows when the GPU is used. */
+void ldr_gpus_open(const int *devices, size_t count);
+/* Closes the contexts that this process has only measured, but for those of `spared`. A context
+ * holds hundreds of MiB, and all of a GPU that is in exclusive mode. */
+void ldr_gpus_close_unused(const int *spared, size_t count);
+
 /* What a run of the pipeline takes on that device beside its targets, at most. */
 uint64_t ldr_device_staging_bytes(int device);
 /* A block on any device takes its size rounded up to this, at most. */
@@ -27,7 +44,10 @@ typedef struct ldr_block {
 /* `bytes` may be 0. A failure for lack of memory gives the figure that is free now. */
 ldr_status ldr_block_allocate(int device, uint64_t bytes, bool shareable, ldr_block *block,
                               ldr_error *error);
+/* First waits for all of the process's work on the block's GPU, which may be reading it. */
 void ldr_block_free(ldr_block *block);
+/* For a block that no queued work uses. It leaves the process's other work alone. */
+void ldr_block_free_idle(ldr_block *block);
 
 /* Copies from a device to the host, and waits for it. */
 ldr_status ldr_device_read(int device, const void *from, void *to, uint64_t bytes,

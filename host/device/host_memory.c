@@ -26,8 +26,7 @@ static uint64_t mapped_size(uint64_t bytes) {
                         bytes < LDR_HUGE_PAGE ? (uint64_t)sysconf(_SC_PAGESIZE) : LDR_HUGE_PAGE);
 }
 
-/* Anonymous memory that starts on a huge page. NULL on failure. */
-static void *map_aligned(uint64_t bytes, int protection) {
+void *ldr_host_map(uint64_t bytes, int protection) {
     uint64_t slack = bytes < LDR_HUGE_PAGE ? 0 : LDR_HUGE_PAGE;
     char *start = mmap(NULL, bytes + slack, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (start == MAP_FAILED)
@@ -76,7 +75,7 @@ static ldr_status check_room(uint64_t bytes, ldr_error *error) {
 
 static ldr_status reserve(ldr_block *block, int protection, ldr_error *error) {
     block->handle->mapped_bytes = mapped_size(block->bytes);
-    block->data = map_aligned(block->handle->mapped_bytes, protection);
+    block->data = ldr_host_map(block->handle->mapped_bytes, protection);
     if (block->data)
         return LDR_OK;
     return ldr_fail(error, LDR_ERROR_MEMORY,

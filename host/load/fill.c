@@ -20,7 +20,10 @@ ldr_status ldr_fill_init(ldr_fill *fill, const ldr_bound_outputs *bound,
     fill->overflowed = calloc(bound->outputs.count + 1, sizeof *fill->overflowed);
     if (!fill->overflowed)
         return ldr_out_of_memory(error);
-    ldr_pipeline_options options = {settings->io, settings->threads, ring_bytes, 0};
+    ldr_pipeline_options options = {.io = settings->io,
+                                    .threads = settings->threads,
+                                    .ring_bytes = ring_bytes,
+                                    .warnings = warnings};
     return ldr_pipeline_new(&options, &fill->pipeline, error);
 }
 

@@ -1,49 +1,24 @@
 #include "host/base/checked.h"
-#include "host/load/dispatch.h"
+#include "host/load/operands.h"
 #include "host/load/threads.h"
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <uv.h>
 
-enum { DEFAULT_READERS = 24, SLOT_BYTES = 4 << 20, MIN_SLOT_BYTES = 64 << 10 };
+enum { DEFAULT_WORKERS = 24, MIN_SLOT_BYTES = 64 << 10 };
 
-struct ldr_pipeline {
-    ldr_pipeline_state state;
-    void *mapping; /* holds the ring */
-    size_t mapping_bytes;
-    ldr_uploader *uploader; /* made by the first run that has a GPU target */
-};
-
-static void size_ring(ldr_pipeline_state *state) {
-    const ldr_pipeline_options *options = &state->options;
+static void size_ring(ldr_pipeline *pipeline) {
+    const ldr_pipeline_options *options = &pipeline->options;
     size_t ring_bytes = LDR_MAX_RING_BYTES;
     if (options->ring_bytes)
         ring_bytes = LDR_MIN(ring_bytes, options->ring_bytes);
-    size_t readers = options->threads ? (size_t)options->threads : DEFAULT_READERS;
-    size_t slots = LDR_MIN(readers, LDR_MAX_THREADS) + LDR_SPARE_SLOTS;
+    size_t workers = options->threads ? (size_t)options->threads : DEFAULT_WORKERS;
+    size_t slots = LDR_MIN(workers, LDR_MAX_THREADS) + LDR_SPARE_SLOTS;
     slots = LDR_MAX(LDR_MIN(slots, ring_bytes / MIN_SLOT_BYTES), 1 + LDR_SPARE_SLOTS);
     size_t share = ring_bytes / slots / MIN_SLOT_BYTES * MIN_SLOT_BYTES;
-    state->slot_bytes = LDR_MAX(LDR_MIN(share, SLOT_BYTES), MIN_SLOT_BYTES);
-    state->slot_count = slots;
-}
-
-static bool map_ring(ldr_pipeline *pipeline) {
-    ldr_pipeline_state *state = &pipeline->state;
-    size_t ring_bytes = state->slot_bytes * state->slot_count;
-    pipeline->mapping_bytes = ring_bytes + LDR_HUGE_PAGE;
-    char *mapping = mmap(NULL, pipeline->mapping_bytes, PROT_READ | PROT_WRITE,
-                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapping == MAP_FAILED)
-        return false;
-    pipeline->mapping = mapping;
-    state->ring = mapping + -(uintptr_t)mapping % LDR_HUGE_PAGE;
-    /* Huge pages let a direct read be one request. A fork must not move pages under the disk or
-     * the GPU. */
-    madvise(state->ring, ring_bytes, MADV_HUGEPAGE);
-    madvise(state->ring, ring_bytes, MADV_DONTFORK);
-    return true;
+    pipeline->slot_bytes = LDR_MAX(LDR_MIN(share, LDR_MAX_SLOT_BYTES), MIN_SLOT_BYTES);
+    pipeline->slot_count = slots;
 }
 
 ldr_status ldr_pipeline_new(const ldr_pipeline_options *options, ldr_pipeline **pipeline,
@@ -51,13 +26,15 @@ ldr_status ldr_pipeline_new(const ldr_pipeline_options *options, ldr_pipeline **
     *pipeline = calloc(1, sizeof **pipeline);
     if (!*pipeline)
         return ldr_out_of_memory(error);
-    (*pipeline)->state = (ldr_pipeline_state){.options = *options, .cores = ldr_usable_cores()};
-    size_ring(&(*pipeline)->state);
-    if (map_ring(*pipeline))
-        return LDR_OK;
-    free(*pipeline);
-    *pipeline = NULL;
-    return ldr_out_of_memory(error);
+    ldr_pipeline *made = *pipeline;
+    *made = (ldr_pipeline){.options = *options, .cores = ldr_usable_cores()};
+    size_ring(made);
+    ldr_status status = ldr_ring_take(made->slot_bytes * made->slot_count, &made->ring, error);
+    if (status != LDR_OK) {
+        free(made);
+        *pipeline = NULL;
+    }
+    return status;
 }
 
 /* Plans never do this. It is checked because the price would be memory overwritten in silence. */
@@ -77,10 +54,20 @@ static ldr_status check_ranges(const ldr_transfers *transfers, const ldr_target 
     return LDR_OK;
 }
 
-/* Sets outputs->uploader if any target is on a GPU. */
+static ldr_status make_uploader(ldr_pipeline *pipeline, int device, ldr_error *error) {
+    ldr_error refusal;
+    LDR_TRY(ldr_uploader_new(pipeline->ring.data, pipeline->slot_bytes, pipeline->slot_count,
+                             &pipeline->uploader, error));
+    if (ldr_ring_pin(&pipeline->ring, device, &refusal) != LDR_OK)
+        ldr_warn(pipeline->options.warnings,
+                 "uploads will be slower: %s. Check the limit on locked memory (ulimit -l)",
+                 refusal.message);
+    return LDR_OK;
+}
+
+/* Sets run->uploader if any target is on a GPU. */
 static ldr_status begin_uploads(ldr_pipeline *pipeline, ldr_run_targets *run, size_t target_count,
                                 ldr_error *error) {
-    const ldr_pipeline_state *state = &pipeline->state;
     int devices[LDR_MAX_DEVICES];
     size_t count = 0;
     for (size_t i = 0; i < target_count; i++) {
@@ -94,8 +81,7 @@ static ldr_status begin_uploads(ldr_pipeline *pipeline, ldr_run_targets *run, si
     if (!count)
         return LDR_OK;
     if (!pipeline->uploader)
-        LDR_TRY(ldr_uploader_new(state->ring, state->slot_bytes, state->slot_count,
-                                 &pipeline->uploader, error));
+        LDR_TRY(make_uploader(pipeline, devices[0], error));
     LDR_TRY(ldr_uploader_begin(pipeline->uploader, devices, count, target_count, error));
     run->uploader = pipeline->uploader;
     return LDR_OK;
@@ -122,7 +108,7 @@ static ldr_status fill_zeros(ldr_transfers *transfers, ldr_run_targets *run, ldr
 
 static void add_upload_time(ldr_pipeline *pipeline, const ldr_run_targets *run, uint64_t start) {
     if (run->uploader)
-        pipeline->state.profile.seconds[LDR_PHASE_UPLOAD] += (double)(uv_hrtime() - start) / 1e9;
+        pipeline->profile.seconds[LDR_PHASE_UPLOAD] += (double)(uv_hrtime() - start) / 1e9;
 }
 
 static ldr_status fill_targets(ldr_pipeline *pipeline, ldr_transfers *transfers,
@@ -133,7 +119,7 @@ static ldr_status fill_targets(ldr_pipeline *pipeline, ldr_transfers *transfers,
     add_upload_time(pipeline, run, start);
     ldr_status status = fill_zeros(transfers, run, error);
     if (status == LDR_OK)
-        status = ldr_dispatch(&pipeline->state, transfers, run, progress, error);
+        status = ldr_dispatch_in_waves(pipeline, transfers, run, progress, error);
     if (!run->uploader)
         return status;
     start = uv_hrtime();
@@ -169,11 +155,11 @@ ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ld
 }
 
 uint64_t ldr_pipeline_bytes_read(const ldr_pipeline *pipeline) {
-    return pipeline->state.profile.bytes[LDR_PHASE_READ];
+    return pipeline->profile.bytes[LDR_PHASE_READ];
 }
 
 json_t *ldr_pipeline_profile(const ldr_pipeline *pipeline) {
-    return ldr_profile_json(&pipeline->state.profile);
+    return ldr_profile_json(&pipeline->profile);
 }
 
 void ldr_pipeline_free(ldr_pipeline *pipeline) {
@@ -181,6 +167,6 @@ void ldr_pipeline_free(ldr_pipeline *pipeline) {
         return;
     if (pipeline->uploader)
         ldr_uploader_free(pipeline->uploader);
-    munmap(pipeline->mapping, pipeline->mapping_bytes);
+    ldr_ring_give_back(&pipeline->ring);
     free(pipeline);
 }

@@ -20,9 +20,11 @@ typedef struct ldr_pipeline ldr_pipeline;
 
 typedef struct ldr_pipeline_options {
     ldr_io_mode io;
-    int threads;         /* 0 for automatic */
-    uint64_t ring_bytes; /* a cap, for callers with buffers of their own; 0 for the default */
-    size_t chunk_bytes;  /* 0 for automatic; tests force small chunks */
+    int threads;          /* 0 for automatic */
+    uint64_t ring_bytes;  /* a cap, for callers with buffers of their own; 0 for the default */
+    size_t chunk_bytes;   /* 0 for automatic; tests force small chunks */
+    size_t operand_bytes; /* a GPU's space for operands; 0 for the default, as outside tests */
+    const ldr_warnings *warnings; /* may be NULL */
 } ldr_pipeline_options;
 
 ldr_status ldr_pipeline_new(const ldr_pipeline_options *options, ldr_pipeline **pipeline,

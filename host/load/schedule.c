@@ -77,6 +77,11 @@ static int by_position(const void *left, const void *right) {
     return order ? order : compare((uintptr_t)a->source, (uintptr_t)b->source);
 }
 
+void ldr_sort_by_position(ldr_transfers *transfers) {
+    if (transfers->count)
+        qsort(transfers->items, transfers->count, sizeof *transfers->items, by_position);
+}
+
 bool ldr_schedule_start(ldr_schedule *schedule, ldr_transfers *transfers, uint64_t capacity) {
     *schedule = (ldr_schedule){.capacity = capacity};
     for (size_t i = 0, count = transfers->count; i < count; i++) {
@@ -84,8 +89,7 @@ bool ldr_schedule_start(ldr_schedule *schedule, ldr_transfers *transfers, uint64
         if (!cut_into_bands(transfers, i, widest_row(schedule)))
             return false;
     }
-    if (transfers->count)
-        qsort(transfers->items, transfers->count, sizeof *transfers->items, by_position);
+    ldr_sort_by_position(transfers);
     schedule->transfers = transfers->items;
     schedule->count = transfers->count;
     return true;

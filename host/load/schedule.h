@@ -23,6 +23,8 @@ typedef struct ldr_chunk {
     bool gather;          /* the rows are so far apart that reading each alone is cheaper */
 } ldr_chunk;
 
+/* By source, then by offset. */
+void ldr_sort_by_position(ldr_transfers *transfers);
 /* Rewrites and borrows the transfers, which all have a source. No chunk will be longer than
  * `capacity`. False when memory runs out. */
 bool ldr_schedule_start(ldr_schedule *schedule, ldr_transfers *transfers, uint64_t capacity);

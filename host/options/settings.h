@@ -49,6 +49,7 @@ typedef struct ldr_settings {
     ldr_device_kind device;
     const int *gpus; /* from cuda:0,2, in that order; none for every GPU */
     size_t gpu_count;
+    bool local_gpu; /* `local`: of those, only the one of the launcher's local rank */
     const ldr_memory_limit *max_memory; /* in the order given */
     size_t max_memory_count;
     int64_t reserve;        /* bytes; -1 if unset */

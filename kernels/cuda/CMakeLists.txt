@@ -44,9 +44,11 @@ endforeach()
 if(NOT codes)
   stay_cpu_only("${LOADER_NVCC} knows none of the architectures ${LOADER_CUDA_ARCHITECTURES}")
 endif()
-# One PTX, for the oldest GPU, is assembled for each of them and embedded for all that come later.
+# One PTX, for the oldest GPU, is assembled for each of them. It is also embedded as text, for
+# later GPUs and for drivers that are older than the toolkit.
 list(GET codes 0 oldest)
 string(REPLACE sm_ compute_ ptx ${oldest})
+string(REPLACE sm_ "" oldest ${oldest})
 list(JOIN codes , codes)
 
 # nvcc refuses host compilers that are newer than itself.
@@ -63,17 +65,23 @@ if(NOT LOADER_NVCC_CHECKED STREQUAL LOADER_NVCC)
 endif()
 message(STATUS "CUDA: ${LOADER_NVCC}, for ${codes} and PTX")
 
+set(flags -arch=${ptx} --fmad=false --ftz=false
+          $<$<BOOL:${LOADER_WERROR}>:--Werror=all-warnings>)
+set(here ${CMAKE_CURRENT_SOURCE_DIR})
 add_custom_command(
-  OUTPUT image.c
-  BYPRODUCTS copy.fatbin
-  COMMAND ${LOADER_NVCC} --fatbin -std=c++14 -arch=${ptx} -code=${codes},${ptx} --fmad=false
-          --ftz=false
-          $<$<BOOL:${LOADER_WERROR}>:--Werror=all-warnings> -I${PROJECT_SOURCE_DIR}
-          ${CMAKE_CURRENT_SOURCE_DIR}/copy.cu -o copy.fatbin
-  COMMAND ${CMAKE_COMMAND} -DINPUT=copy.fatbin -DOUTPUT=image.c
-          -P ${CMAKE_CURRENT_SOURCE_DIR}/embed.cmake
-  DEPENDS copy.cu batch.h memory.cuh ../convert.h ../copy.h embed.cmake
+  OUTPUT image.c ptx.c
+  BYPRODUCTS compiled.ptx copy.ptx copy.fatbin
+  COMMAND ${LOADER_NVCC} --ptx -std=c++14 ${flags} -I${PROJECT_SOURCE_DIR} ${here}/copy.cu
+          -o compiled.ptx
+  COMMAND ${CMAKE_COMMAND} -DINPUT=compiled.ptx -DOUTPUT=copy.ptx -P ${here}/lower_ptx.cmake
+  COMMAND ${LOADER_NVCC} --fatbin ${flags} -code=${codes} copy.ptx -o copy.fatbin
+  COMMAND ${CMAKE_COMMAND} -DINPUT=copy.fatbin -DNAME=ldr_cuda_image -DOUTPUT=image.c
+          -P ${here}/embed.cmake
+  COMMAND ${CMAKE_COMMAND} -DINPUT=copy.ptx -DNAME=ldr_cuda_ptx -DOUTPUT=ptx.c
+          -P ${here}/embed.cmake
+  DEPENDS copy.cu batch.h memory.cuh ../convert.h ../copy.h embed.cmake lower_ptx.cmake
   COMMENT "Compiling the CUDA kernel"
   COMMAND_EXPAND_LISTS VERBATIM)
-add_library(loader_cuda STATIC image.c)
+add_library(loader_cuda STATIC image.c ptx.c)
 target_include_directories(loader_cuda SYSTEM PUBLIC ${LOADER_CUDA_INCLUDE})
+target_compile_definitions(loader_cuda PUBLIC LDR_CUDA_OLDEST_GPU=${oldest})

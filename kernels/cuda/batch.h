@@ -16,15 +16,14 @@ enum {
     LDR_JOB_TRANSPOSES = 1 << 0 /* the destination's neighbours lie down the rows */
 };
 
-/* An ldr_copy with device addresses. The source's neighbours lie along the columns. The factors
- * are dense: their pitches are `rows` and `columns`. */
+/* An ldr_copy with device addresses. The source's neighbours lie along the columns. */
 typedef struct ldr_cuda_job {
     uint64_t source, destination;
     int64_t rows, columns;
     ldr_strides source_steps, destination_steps; /* in bytes */
     uint64_t row_factors, column_factors;
     uint64_t row_gains, column_gains; /* 0 for none */
-    uint32_t rank;
+    uint32_t rank, row_pitch, column_pitch;
     float scale;
     uint32_t target; /* its bit in the overflow flags */
     uint8_t source_type, destination_type;
@@ -37,7 +36,7 @@ typedef struct ldr_cuda_batch {
     ldr_cuda_job jobs[LDR_CUDA_BATCH_JOBS];
 } ldr_cuda_batch;
 
-/* The compiled kernel, as a fatbin. */
-extern const unsigned char ldr_cuda_image[];
+/* The compiled kernel, as a fatbin, and the text of the PTX that it was assembled from. */
+extern const unsigned char ldr_cuda_image[], ldr_cuda_ptx[];
 
 #endif

@@ -121,9 +121,9 @@ STEP void apply_update(const ldr_cuda_job &job, int64_t row, int64_t column, int
                        uint32_t *values) {
     float sums[PER_THREAD] = {};
     for (int64_t k = 0; k < job.rank; k++) {
-        float column_factor = float_at(job.column_factors, column + k * job.columns);
+        float column_factor = float_at(job.column_factors, column + k * job.column_pitch);
         FOR_EACH_ELEMENT (i, count) {
-            float row_factor = float_at(job.row_factors, row + i * SPACING + k * job.rows);
+            float row_factor = float_at(job.row_factors, row + i * SPACING + k * job.row_pitch);
             sums[i] = __fmaf_rn(row_factor, column_factor, sums[i]);
         }
     }

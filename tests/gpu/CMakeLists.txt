@@ -31,11 +31,14 @@ add_dependencies(test_support simulator)
 target_compile_definitions(test_support PUBLIC TEST_HAS_CUDA)
 
 # These run on the simulated driver here, and unchanged on a real GPU from the bundle.
+add_library(gpu_test_support STATIC loads.c rig.c)
+target_link_libraries(gpu_test_support PUBLIC test_support)
 foreach(program ${programs})
+  get_filename_component(name ${program} NAME_WE)
   loader_test(${program})
+  target_link_libraries(${name} PRIVATE gpu_test_support)
+  add_dependencies(${name} loader_cli)
 endforeach()
-target_sources(test_gpu_kernel PRIVATE rig.c)
-add_dependencies(test_gpu_load loader_cli)
 
 add_executable(gpu-speed speed.c)
 target_link_libraries(gpu-speed PRIVATE loader_core)

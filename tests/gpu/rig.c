@@ -1,5 +1,6 @@
 #include "tests/gpu/rig.h"
 
+#include "host/device/cuda/driver.h"
 #include "tests/support/copies.h"
 
 #include <stdlib.h>
@@ -12,13 +13,16 @@ rig *rig_new(uint64_t bytes, uint64_t seed) {
     bench->seed = seed;
     bench->gpu_count = LDR_MIN(ldr_gpu_count(&test_error), RIG_GPUS);
     ck_assert_msg(bench->gpu_count > 0, "%s", test_error.message);
-    assert_ok(
-        ldr_block_allocate(LDR_HOST, RIG_SLOTS * RIG_SLOT_BYTES, false, &bench->ring, &test_error));
+    bench->host_floats = malloc(RIG_FLOATS * sizeof(float));
+    assert_ok(ldr_ring_take(RIG_SLOTS * RIG_SLOT_BYTES, &bench->ring, &test_error));
+    assert_ok(ldr_ring_pin(&bench->ring, 0, &test_error));
     assert_ok(ldr_uploader_new(bench->ring.data, RIG_SLOT_BYTES, RIG_SLOTS, &bench->uploader,
                                &test_error));
     for (int gpu = 0; gpu < bench->gpu_count; gpu++) {
         bench->expected[gpu] = calloc(1, bytes);
         assert_ok(ldr_block_allocate(gpu, bytes, false, &bench->blocks[gpu], &test_error));
+        assert_ok(ldr_block_allocate(gpu, RIG_FLOATS * sizeof(float), false, &bench->floats[gpu],
+                                     &test_error));
         assert_ok(ldr_uploader_begin(bench->uploader, &gpu, 1, 0, &test_error));
         assert_ok(
             ldr_uploader_zero(bench->uploader, gpu, bench->blocks[gpu].data, bytes, &test_error));
@@ -30,15 +34,16 @@ rig *rig_new(uint64_t bytes, uint64_t seed) {
 }
 
 float *rig_floats(rig *bench, int64_t count) {
-    float *floats = LDR_NEW(&bench->arena, float, (size_t)count);
-    ck_assert_ptr_nonnull(floats);
+    float *floats = bench->host_floats + bench->floats_used;
+    bench->floats_used += (size_t)count;
+    ck_assert_uint_le(bench->floats_used, RIG_FLOATS);
     for (int64_t i = 0; i < count; i++)
         floats[i] = (float)(int32_t)random_next(&bench->seed) * 0x1p-31F;
     return floats;
 }
 
 static char *slot_bytes(const rig *bench) {
-    return (char *)bench->ring.data + bench->slot * RIG_SLOT_BYTES;
+    return bench->ring.data + bench->slot * RIG_SLOT_BYTES;
 }
 
 char *rig_next_slot(rig *bench) {
@@ -47,6 +52,24 @@ char *rig_next_slot(rig *bench) {
     /* Wild values drown an update in rounding, and tame ones never overflow. */
     fill_with_floats(&bench->seed, slot_bytes(bench), RIG_SLOT_BYTES, bench->slot ? 400 : 1);
     return slot_bytes(bench);
+}
+
+static void send_floats(rig *bench) {
+    size_t first = bench->floats_sent, bytes = (bench->floats_used - first) * sizeof(float);
+    for (int gpu = 0; bytes > 0 && gpu < bench->gpu_count; gpu++) {
+        CUdeviceptr to = ldr_cuda_address((float *)bench->floats[gpu].data + first);
+        CUstream stream;
+        assert_ok(ldr_gpu_enter(gpu, NULL, &test_error));
+        ck_assert(!ldr_cuda.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING) &&
+                  !ldr_cuda.cuMemcpyHtoDAsync_v2(to, bench->host_floats + first, bytes, stream) &&
+                  !ldr_cuda.cuStreamSynchronize(stream) && !ldr_cuda.cuStreamDestroy_v2(stream));
+        ldr_gpu_leave();
+    }
+    bench->floats_sent = bench->floats_used;
+}
+
+static const float *on_gpu(const rig *bench, int gpu, const float *floats) {
+    return floats ? (const float *)bench->floats[gpu].data + (floats - bench->host_floats) : NULL;
 }
 
 void rig_add(rig *bench, ldr_copy copy, size_t offset) {
@@ -61,6 +84,13 @@ void rig_add(rig *bench, ldr_copy copy, size_t offset) {
     copy.destination = bench->expected[gpu] + start;
     bench->overflows[bench->added] = ldr_copy_reference(&copy);
     copy.destination = (char *)bench->blocks[gpu].data + start;
+    send_floats(bench);
+    if (copy.update.rank > 0) {
+        copy.update.row_factors = on_gpu(bench, gpu, copy.update.row_factors);
+        copy.update.column_factors = on_gpu(bench, gpu, copy.update.column_factors);
+        copy.update.row_gains = on_gpu(bench, gpu, copy.update.row_gains);
+        copy.update.column_gains = on_gpu(bench, gpu, copy.update.column_gains);
+    }
     bench->uploads[bench->added] = (ldr_upload){copy, gpu, bench->added};
     bench->added++;
 }
@@ -95,9 +125,10 @@ void rig_free(rig *bench) {
     ldr_uploader_free(bench->uploader);
     for (int gpu = 0; gpu < bench->gpu_count; gpu++) {
         ldr_block_free(&bench->blocks[gpu]);
+        ldr_block_free(&bench->floats[gpu]);
         free(bench->expected[gpu]);
     }
-    ldr_block_free(&bench->ring);
-    ldr_arena_free(&bench->arena);
+    ldr_ring_give_back(&bench->ring);
+    free(bench->host_floats);
     free(bench);
 }

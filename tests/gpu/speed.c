@@ -4,6 +4,7 @@
 #include "host/base/text.h"
 #include "host/device/cuda/driver.h"
 #include "host/device/device.h"
+#include "host/device/ring.h"
 #include "host/device/upload.h"
 #include "kernels/cuda/batch.h"
 
@@ -22,7 +23,8 @@ enum {
 typedef struct bench {
     const ldr_gpu *gpu;
     CUstream stream;
-    ldr_block ring, source, destination, flags;
+    ldr_ring ring;
+    ldr_block source, destination, flags;
     ldr_uploader *uploader;
     ldr_element to;
     bool transposes;
@@ -137,7 +139,7 @@ static bool list_gpus(void) {
 
 /* Values as in real weights: of both signs, near zero, and some below fp16's normal range. */
 static void fill_ring(const bench *run) {
-    uint16_t *values = run->ring.data;
+    uint16_t *values = (uint16_t *)run->ring.data;
     for (uint32_t i = 0; i < RING_BYTES / 2; i++) {
         uint32_t mixed = i * 0x9E3779B1U;
         int exponent = 122 - __builtin_clz(mixed | 1);
@@ -148,16 +150,17 @@ static void fill_ring(const bench *run) {
 static void measure(uint64_t bytes, int rounds) {
     bench run = {.to = LDR_ELEMENT_F16};
     int device = 0;
-    must(ldr_block_allocate(LDR_HOST, RING_BYTES, false, &run.ring, &error));
+    must(ldr_ring_take(RING_BYTES, &run.ring, &error));
     must(ldr_block_allocate(device, bytes, false, &run.source, &error));
     must(ldr_block_allocate(device, bytes, false, &run.destination, &error));
     must(ldr_block_allocate(device, sizeof(uint32_t), false, &run.flags, &error));
     fill_ring(&run);
     must(ldr_uploader_new(run.ring.data, SLOT_BYTES, SLOTS, &run.uploader, &error));
     uint64_t start = uv_hrtime();
+    bool pinned = ldr_ring_pin(&run.ring, device, NULL) == LDR_OK;
     must(ldr_uploader_begin(run.uploader, &device, 1, 1, &error));
     printf("staging and pinning take %.1f ms%s\n", (double)(uv_hrtime() - start) / 1e6,
-           ldr_uploader_pinned(run.uploader) ? "" : "; PINNING WAS REFUSED");
+           pinned ? "" : "; PINNING WAS REFUSED");
     must(ldr_gpu_enter(device, &run.gpu, &error));
     must_run(ldr_cuda.cuStreamCreate(&run.stream, CU_STREAM_NON_BLOCKING));
 
@@ -171,7 +174,8 @@ static void measure(uint64_t bytes, int rounds) {
     must_run(ldr_cuda.cuStreamDestroy_v2(run.stream));
     ldr_gpu_leave();
     ldr_uploader_free(run.uploader);
-    ldr_block *blocks[] = {&run.ring, &run.source, &run.destination, &run.flags};
+    ldr_ring_give_back(&run.ring);
+    ldr_block *blocks[] = {&run.source, &run.destination, &run.flags};
     for (size_t i = 0; i < LDR_COUNT(blocks); i++)
         ldr_block_free(blocks[i]);
 }

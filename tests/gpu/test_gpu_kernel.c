@@ -86,21 +86,6 @@ START_TEST(an_update_keeps_subnormals) {
 }
 END_TEST
 
-START_TEST(factors_larger_than_their_staging_are_tiled) {
-    use_gpus("256MiB");
-    rig *bench = rig_new(LDR_MIB, 3 + _i);
-    rig_next_slot(bench);
-    int64_t rows = _i ? 5 : 4500, columns = _i ? 4500 : 5;
-    ldr_copy copy = matrix_copy(LDR_ELEMENT_BF16, LDR_ELEMENT_F32, rows, columns, true);
-    copy.update = random_update(bench, 600, rows, columns);
-    copy.update.row_gains = rig_floats(bench, rows);
-    copy.update.column_gains = rig_floats(bench, columns);
-    rig_add(bench, copy, 0);
-    rig_submit(bench);
-    rig_check_and_free(bench);
-}
-END_TEST
-
 /* Reads a few elements back, since the destination is larger than a test should hold. */
 START_TEST(destinations_reach_past_4_gib) {
     use_gpus("6GiB");
@@ -162,7 +147,6 @@ static bool direct_reads_work(void) {
 START_TEST(direct_reads_land_in_pinned_memory) {
     use_gpus("256MiB");
     rig *bench = rig_new(LDR_MIB, 7);
-    ck_assert(ldr_uploader_pinned(bench->uploader));
     const char *path = "/proc/self/exe";
     char *slot = rig_next_slot(bench);
     int file = open(path, O_RDONLY | O_DIRECT);
@@ -194,20 +178,6 @@ START_TEST(plain_copies_need_no_kernel_and_others_share_uploads_and_launches) {
 }
 END_TEST
 
-START_TEST(uploads_work_when_pinning_is_refused) {
-    simulate_gpus("256MiB");
-    simulated_fail("cuMemHostRegister:1+");
-    rig *bench = rig_new(8 * LDR_MIB, 9);
-    ck_assert(!ldr_uploader_pinned(bench->uploader));
-    for (int filled = 0; filled < 8; filled++) {
-        rig_next_slot(bench);
-        rig_add(bench, any_copy(bench), 3);
-        rig_submit(bench);
-    }
-    rig_check_and_free(bench);
-}
-END_TEST
-
 START_TEST(an_upload_outside_its_slot_or_run_is_refused) {
     use_gpus("256MiB");
     rig *bench = rig_new(LDR_MIB, 10);
@@ -227,7 +197,6 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, random_copies_match_the_reference, 0, 6);
     tcase_add_test(tests, every_16_bit_value_casts_alike);
     tcase_add_test(tests, an_update_keeps_subnormals);
-    tcase_add_loop_test(tests, factors_larger_than_their_staging_are_tiled, 0, 2);
     tcase_add_test(tests, destinations_reach_past_4_gib);
     tcase_add_test(tests, each_of_millions_of_targets_has_its_own_flag);
     tcase_add_test(tests, an_upload_outside_its_slot_or_run_is_refused);
@@ -236,5 +205,4 @@ void add_tests(TCase *tests) {
     else
         say_skipped(direct_reads_land_in_pinned_memory, "this file system refuses O_DIRECT");
     add_simulated_test(tests, plain_copies_need_no_kernel_and_others_share_uploads_and_launches);
-    add_simulated_test(tests, uploads_work_when_pinning_is_refused);
 }

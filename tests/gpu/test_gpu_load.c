@@ -2,112 +2,13 @@
 #include "host/base/checked.h"
 #include "host/device/device.h"
 #include "tests/gpu/child.h"
-#include "tests/support/gpus.h"
-#include "tests/support/model.h"
-#include "tests/support/support.h"
+#include "tests/gpu/loads.h"
+#include "tests/support/loading.h"
 
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/prctl.h>
-
-/* 14.5 MiB, of which a layer is 1.1 MiB. */
-#define MODEL ((test_model){12, 256, 8, 4, 32, 512, 1001, LDR_BF16, false, true, 2, 1})
-
-enum { ON_HOST = 1 << 0, ON_GPU_0 = 1 << 1, ON_GPU_1 = 1 << 2, ON_GPU_2 = 1 << 3 };
-
-static void write_checkpoint(void) {
-    ck_assert(write_model("model", &MODEL));
-}
-
-/* From text such as "dtype=fp16 tp=2". */
-static ldr_options *options_from(const char *pairs) {
-    ldr_options *options;
-    assert_ok(ldr_options_new(&options, &test_error));
-    for (char *rest = text_of("%s", pairs), *value; (value = strsep(&rest, " "));) {
-        const char *key = strsep(&value, "=");
-        assert_ok(ldr_options_set(options, key, value, &test_error));
-    }
-    return options;
-}
-
-static ldr_model *open_with(const char *pairs) {
-    ldr_options *options = options_from(pairs);
-    ldr_model *model;
-    assert_ok(ldr_open("model", options, &model, &test_error));
-    ldr_options_free(options);
-    return model;
-}
-
-static ldr_status plan_with(const char *pairs, ldr_plan **plan) {
-    ldr_model *model = open_with(pairs);
-    ldr_status status = ldr_plan_new(model, plan, &test_error);
-    ldr_model_free(model);
-    return status;
-}
-
-static ldr_weights *load_on_host(const char *what) {
-    ldr_plan *plan;
-    ldr_weights *weights;
-    assert_ok(plan_with(text_of("%s device=cpu", what), &plan));
-    assert_ok(ldr_load(plan, NULL, NULL, &weights, &test_error));
-    ldr_plan_free(plan);
-    return weights;
-}
-
-/* Reading fails unless the bytes really lie on that device. */
-static void assert_holds(int device, const void *data, const ldr_tensor *expected) {
-    char *found = malloc(expected->bytes);
-    assert_ok(ldr_device_check_range(device, data, expected->bytes, &test_error));
-    assert_ok(ldr_device_read(device, data, found, expected->bytes, &test_error));
-    ck_assert_msg(memcmp(found, expected->data, expected->bytes) == 0, "%s differs",
-                  expected->name);
-    free(found);
-}
-
-/* Gives the devices that hold any of the weights. */
-static int check_weights(const ldr_weights *weights, const char *what) {
-    ldr_weights *reference = load_on_host(what);
-    const ldr_tensors *tensors = ldr_weights_tensors(weights);
-    ck_assert_uint_eq(ldr_tensors_count(tensors),
-                      ldr_tensors_count(ldr_weights_tensors(reference)));
-    int devices = 0;
-    for (size_t i = 0; i < ldr_tensors_count(tensors); i++) {
-        const ldr_tensor *tensor = ldr_tensors_at(tensors, i);
-        ck_assert_uint_eq((uintptr_t)tensor->data % 256, 0);
-        assert_holds(tensor->device, tensor->data,
-                     ldr_tensors_at(ldr_weights_tensors(reference), i));
-        devices |= 1 << (tensor->device + 1);
-    }
-    ldr_weights_free(reference);
-    return devices;
-}
-
-static ldr_weights *load_as_planned(const char *what, const char *where) {
-    ldr_plan *plan;
-    ldr_weights *weights;
-    assert_ok(plan_with(text_of("%s %s", what, where), &plan));
-    assert_ok(ldr_load(plan, NULL, NULL, &weights, &test_error));
-    const ldr_tensors *planned = ldr_plan_tensors(plan);
-    for (size_t i = 0; i < ldr_tensors_count(planned); i++)
-        ck_assert_int_eq(ldr_tensors_at(ldr_weights_tensors(weights), i)->device,
-                         ldr_tensors_at(planned, i)->device);
-    ldr_plan_free(plan);
-    return weights;
-}
-
-static int devices_of_load(const char *what, const char *where) {
-    ldr_weights *weights = load_as_planned(what, where);
-    int devices = check_weights(weights, what);
-    ldr_weights_free(weights);
-    return devices;
-}
-
-static uint64_t free_on(int device) {
-    uint64_t bytes = 0;
-    assert_ok(ldr_device_free_bytes(device, &bytes, &test_error));
-    return bytes;
-}
 
 START_TEST(a_load_has_the_bits_of_the_host_load) {
     static const char *const loads[] = {"dtype=fp16 io=direct", "layout=hf dtype=fp32 io=buffered"};
@@ -138,7 +39,7 @@ END_TEST
 static int status_of_planning(void *unused) {
     (void)unused;
     ldr_plan *plan;
-    ldr_status status = plan_with("device=cuda reserve=0", &plan);
+    ldr_status status = try_plan("model", "device=cuda reserve=0", &plan);
     ldr_plan_free(plan);
     return (int)status;
 }
@@ -163,7 +64,7 @@ START_TEST(a_failure_on_the_last_gpu_frees_the_others) {
     ldr_plan *plan;
     ldr_weights *weights;
     simulate_gpus("64MiB,64MiB,64MiB");
-    assert_ok(plan_with("reserve=0", &plan));
+    assert_ok(try_plan("model", "reserve=0", &plan));
     uint64_t before = free_on(0);
     for (size_t i = 0; i < LDR_COUNT(failures); i++) {
         simulated_fail(failures[i]);
@@ -180,7 +81,7 @@ START_TEST(memory_gone_since_planning_gives_fresh_figures) {
     ldr_weights *weights;
     simulate_gpus("64MiB,64MiB");
     setenv("LOADER_SIMULATED_VANISH", "1=58MiB", 1);
-    assert_ok(plan_with("reserve=0", &plan));
+    assert_ok(try_plan("model", "reserve=0", &plan));
     uint64_t before = free_on(0);
     assert_fails(ldr_load(plan, NULL, NULL, &weights, &test_error), LDR_ERROR_MEMORY, "cuda:1");
     assert_contains(test_error.message, "2.00 MiB is free now");
@@ -233,7 +134,8 @@ END_TEST
 START_TEST(the_callers_gpu_memory_is_filled) {
     ldr_block block;
     use_gpus("256MiB");
-    ldr_model *model = open_with("dtype=fp16");
+    ldr_model *model;
+    assert_ok(try_open("model", "dtype=fp16", &model));
     const char *name = "layers.3.attn.qkv.weight";
     const ldr_tensor *tensor = ldr_tensors_find(ldr_model_tensors(model), 0, name);
     assert_ok(ldr_block_allocate(0, tensor->bytes + 2, false, &block, &test_error));
@@ -242,7 +144,7 @@ START_TEST(the_callers_gpu_memory_is_filled) {
                  LDR_ERROR_USAGE, "not GPU memory");
     destination.data = (char *)block.data + 2;
     assert_ok(ldr_load_into(model, &destination, 1, NULL, NULL, NULL, &test_error));
-    ldr_weights *reference = load_on_host("dtype=fp16");
+    ldr_weights *reference = load_on_host("model", "dtype=fp16");
     assert_holds(0, destination.data, ldr_tensors_find(ldr_weights_tensors(reference), 0, name));
     ldr_weights_free(reference);
     ldr_block_free(&block);

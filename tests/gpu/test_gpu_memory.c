@@ -3,20 +3,13 @@
 #include "host/device/cuda/driver.h"
 #include "host/device/device.h"
 #include "tests/gpu/child.h"
-#include "tests/support/gpus.h"
-#include "tests/support/support.h"
+#include "tests/gpu/loads.h"
 
 #include <dlfcn.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
-
-static uint64_t free_on(int device) {
-    uint64_t bytes = 0;
-    assert_ok(ldr_device_free_bytes(device, &bytes, &test_error));
-    return bytes;
-}
 
 START_TEST(all_memory_that_is_measured_can_be_allocated) {
     simulate_gpus("64MiB,32MiB");
@@ -114,6 +107,21 @@ START_TEST(a_range_off_its_gpu_is_refused) {
 }
 END_TEST
 
+/* The simulated cuMemFree does not wait, and work that runs on freed memory is a fault. */
+START_TEST(freeing_waits_for_the_callers_kernels) {
+    ldr_block block;
+    CUstream stream;
+    use_gpus("16MiB");
+    assert_ok(ldr_block_allocate(0, LDR_MIB, _i, &block, &test_error));
+    assert_ok(ldr_gpu_enter(0, NULL, &test_error));
+    ck_assert(!ldr_cuda.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING) &&
+              !ldr_cuda.cuMemsetD8Async(ldr_cuda_address(block.data), 1, LDR_MIB, stream));
+    ldr_block_free(&block);
+    ck_assert(!ldr_cuda.cuStreamSynchronize(stream) && !ldr_cuda.cuStreamDestroy_v2(stream));
+    ldr_gpu_leave();
+}
+END_TEST
+
 START_TEST(a_descriptor_keeps_memory_counted) {
     ldr_block owner, attached;
     int descriptor;
@@ -167,6 +175,7 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, a_forked_child_is_told_why_it_has_no_gpu);
     tcase_add_test(tests, the_callers_context_stays_current);
     tcase_add_test(tests, a_range_off_its_gpu_is_refused);
+    tcase_add_loop_test(tests, freeing_waits_for_the_callers_kernels, 0, 2);
     add_simulated_test(tests, all_memory_that_is_measured_can_be_allocated);
     add_simulated_test(tests, visible_devices_renumber_the_gpus);
     add_simulated_test(tests, an_old_driver_is_named);

@@ -110,7 +110,9 @@ static void free_blocks(job *work) {
 
 /* The transfers overlap in the file, so one slot feeds several devices. */
 static job random_job(uint64_t seed) {
-    job work = {.options = {.io = seed % 2 ? LDR_IO_DIRECT : LDR_IO_BUFFERED,
+    size_t operand_bytes = seed % 3 ? 0 : 2000; /* that forces waves, and halved transfers */
+    job work = {.options = {.operand_bytes = operand_bytes,
+                            .io = seed % 2 ? LDR_IO_DIRECT : LDR_IO_BUFFERED,
                             .threads = (int)random_between(&seed, 1, 4),
                             .chunk_bytes = (size_t)random_between(&seed, 5000, 90000)}};
     add_transfer(&work, NULL, 0, column_of_bytes(1001));
@@ -126,6 +128,40 @@ START_TEST(random_transfers_match_on_every_device) {
     job work = random_job((uint64_t)_i);
     assert_ok(run_job(&work, 3, NULL));
     assert_ok(compare_targets(&work));
+    free_blocks(&work);
+}
+END_TEST
+
+/* Three tensors of 100 by 400, each in ten chunks and with 8,000 bytes of factors. The second is
+ * two transfers that share the factors of their columns. */
+START_TEST(each_factor_is_sent_once_in_any_number_of_waves) {
+    static float factors[3][2000];
+    static const size_t spaces[] = {0, 16000, 15999, 8000};
+    simulate_gpus("256MiB");
+    job work = {.options = {.threads = 3, .chunk_bytes = 8000, .operand_bytes = spaces[_i]}};
+    uint64_t seed = 4;
+    for (size_t i = 0; i < 3; i++) {
+        for (size_t k = 0; k < LDR_COUNT(factors[i]); k++)
+            factors[i][k] = (float)random_between(&seed, -9, 9);
+        ldr_copy copy = {.rows = 100,
+                         .columns = 400,
+                         .source_strides = {400, 1},
+                         .destination_strides = {1, 100},
+                         .source_type = LDR_ELEMENT_BF16,
+                         .destination_type = LDR_ELEMENT_F32,
+                         .update = {4, factors[i], factors[i] + 400, 100, 400, NULL, NULL, 0.5F}};
+        add_transfer(&work, file, i * 80000, ldr_copy_part(&copy, 0, i == 1 ? 50 : 100, 0, 400));
+        if (i == 1)
+            add_transfer(&work, file, 120000, ldr_copy_part(&copy, 50, 50, 0, 400));
+    }
+    for (size_t i = 0; i < work.count; i++) {
+        assert_ok(ldr_block_allocate(0, 160000, false, &work.blocks[i], &test_error));
+        work.targets[i] = (ldr_target){.data = work.blocks[i].data, .bytes = 160000};
+    }
+    assert_ok(run_transfers(&work, NULL));
+    assert_ok(compare_targets(&work));
+    ck_assert_int_eq(simulated_count("bytes uploaded"), 3 * (80000 + 8000));
+    ck_assert_int_eq(simulated_count("pageable bytes"), 0);
     free_blocks(&work);
 }
 END_TEST
@@ -216,5 +252,6 @@ void add_tests(TCase *tests) {
     tcase_add_checked_fixture(tests, open_file, close_file);
     tcase_add_loop_test(tests, random_transfers_match_on_every_device, 0, 6);
     tcase_add_test(tests, a_cancelled_run_leaves_no_work_queued);
+    add_simulated_loop_test(tests, each_factor_is_sent_once_in_any_number_of_waves, 4);
     add_simulated_test(tests, any_driver_call_may_fail);
 }

@@ -34,7 +34,25 @@ ldr_status ldr_gpu_share(const ldr_block *block, int *descriptor, ldr_error *err
     return no_cuda(error);
 }
 
-void ldr_gpu_free(ldr_block *block) {
+void ldr_gpu_free(ldr_block *block, bool may_be_in_use) {
+}
+
+bool ldr_gpu_is_too_old(int device) {
+    return false;
+}
+
+bool ldr_gpu_is_open_and_unused(int device) {
+    return false;
+}
+
+void ldr_gpu_close_unused(int device) {
+}
+
+ldr_status ldr_gpu_pin(int device, void *memory, size_t bytes, ldr_error *error) {
+    return no_cuda(error);
+}
+
+void ldr_gpu_unpin(int device, void *memory) {
 }
 
 ldr_status ldr_gpu_free_bytes(int device, uint64_t *bytes, ldr_error *error) {
@@ -78,8 +96,8 @@ ldr_status ldr_uploader_finish(ldr_uploader *uploader, bool *overflowed, ldr_err
     return no_cuda(error);
 }
 
-bool ldr_uploader_pinned(const ldr_uploader *uploader) {
-    return false;
+ldr_status ldr_uploader_wait(ldr_uploader *uploader, ldr_error *error) {
+    return no_cuda(error);
 }
 
 void ldr_uploader_free(ldr_uploader *uploader) {

@@ -44,6 +44,7 @@
     X(cuMemUnmap)                     \
     X(cuMemcpy2DAsync_v2)             \
     X(cuMemcpyDtoDAsync_v2)           \
+    X(cuMemcpyDtoHAsync_v2)           \
     X(cuMemcpyDtoH_v2)                \
     X(cuMemcpyHtoDAsync_v2)           \
     X(cuMemsetD8Async)                \
@@ -53,7 +54,8 @@
     X(cuPointerGetAttributes)         \
     X(cuStreamCreate)                 \
     X(cuStreamDestroy_v2)             \
-    X(cuStreamSynchronize)
+    X(cuStreamSynchronize)            \
+    X(cuThreadExchangeStreamCaptureMode)
 
 typedef struct ldr_cuda_calls {
 #define LDR_CUDA_FIELD(name) __typeof__(name) *(name);
@@ -68,6 +70,7 @@ typedef struct ldr_gpu {
     int ordinal;
     CUdevice device;
     CUcontext context;
+    CUmodule module;
     CUfunction copy_kernel;
 } ldr_gpu;
 

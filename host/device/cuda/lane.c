@@ -3,15 +3,14 @@
 #include "host/base/checked.h"
 #include "kernels/cuda/batch.h"
 
-#include <inttypes.h>
+#include <stdlib.h>
 
-/* Gaps between sources are uploaded too if they are smaller than this: a call costs as much. */
-#define GRANULE_BYTES ((size_t)32 << 10)
-#define GRANULES (LDR_MAX_SLOT_BYTES / GRANULE_BYTES)
+/* A gap is uploaded too if it is at most this share of the bytes beside it. */
+#define GAP_SHARE 32
+/* A copy engine is slower with runs this close together than with the gaps between them. */
+#define MIN_PITCH_BYTES 64
 /* Keeps a full batch within the 2^31 blocks of a grid. */
 #define MAX_JOB_TILES ((uint64_t)1 << 24)
-/* CU_DEVICE_ATTRIBUTE_MAX_PITCH of every GPU that CUDA supports. */
-#define MAX_PITCH_BYTES ((size_t)INT32_MAX)
 
 _Static_assert(sizeof(ldr_cuda_batch) <= 4096, "older GPUs take 4 KiB of kernel arguments");
 
@@ -21,7 +20,6 @@ typedef struct launch {
     const char *first_staged; /* the host byte that lies at lane->sources */
     ldr_cuda_batch batch;
     uint32_t job_count, tile_count;
-    size_t factor_bytes;
     ldr_error *error;
 } launch;
 
@@ -54,13 +52,6 @@ static uint64_t tiles_of(const ldr_copy *copy) {
            ldr_divide_up((uint64_t)copy->columns, LDR_CUDA_TILE);
 }
 
-/* Gains count as one more rank. */
-static uint64_t factor_bytes_of(const ldr_copy *copy) {
-    if (copy->update.rank == 0)
-        return 0;
-    return (uint64_t)((copy->update.rank + 1) * (copy->rows + copy->columns)) * sizeof(float);
-}
-
 static ldr_status upload(const ldr_lane *lane, CUdeviceptr to, const void *from, size_t bytes,
                          ldr_error *error) {
     return ldr_cuda_check(ldr_cuda.cuMemcpyHtoDAsync_v2(to, from, bytes, lane->stream),
@@ -77,49 +68,7 @@ static ldr_status flush(launch *next) {
         ldr_cuda.cuLaunchKernel(lane->gpu->copy_kernel, next->tile_count, 1, 1, LDR_CUDA_THREADS, 1,
                                 1, 0, lane->stream, arguments, NULL);
     next->job_count = next->tile_count = 0;
-    next->factor_bytes = 0;
     return ldr_cuda_check(result, lane->gpu->ordinal, "launch the copy kernel", next->error);
-}
-
-/* Packs `count` runs of `length` floats, `pitch` apart, into the lane's factors. */
-static ldr_status stage_floats(launch *next, const float *floats, int64_t length, int64_t count,
-                               int64_t pitch, uint64_t *address) {
-    if (!floats)
-        return LDR_OK;
-    const ldr_lane *lane = next->lane;
-    size_t width = (size_t)length * sizeof(float), pitch_bytes = (size_t)pitch * sizeof(float);
-    *address = lane->factors + next->factor_bytes;
-    next->factor_bytes += width * (size_t)count;
-    if (count == 1 || pitch == length)
-        return upload(lane, *address, floats, width * (size_t)count, next->error);
-    if (pitch < length || pitch_bytes > MAX_PITCH_BYTES) {
-        for (int64_t k = 0; k < count; k++)
-            LDR_TRY(
-                upload(lane, *address + (size_t)k * width, floats + k * pitch, width, next->error));
-        return LDR_OK;
-    }
-    CUDA_MEMCPY2D rectangle = {.srcMemoryType = CU_MEMORYTYPE_HOST,
-                               .srcHost = floats,
-                               .srcPitch = pitch_bytes,
-                               .dstMemoryType = CU_MEMORYTYPE_DEVICE,
-                               .dstDevice = *address,
-                               .dstPitch = width,
-                               .WidthInBytes = width,
-                               .Height = (size_t)count};
-    return ldr_cuda_check(ldr_cuda.cuMemcpy2DAsync_v2(&rectangle, lane->stream), lane->gpu->ordinal,
-                          "upload an adapter", next->error);
-}
-
-static ldr_status stage_update(launch *next, const ldr_copy *copy, ldr_cuda_job *job) {
-    const ldr_update *update = &copy->update;
-    job->rank = (uint32_t)update->rank;
-    job->scale = update->scale;
-    LDR_TRY(stage_floats(next, update->row_factors, copy->rows, update->rank, update->row_pitch,
-                         &job->row_factors));
-    LDR_TRY(stage_floats(next, update->column_factors, copy->columns, update->rank,
-                         update->column_pitch, &job->column_factors));
-    LDR_TRY(stage_floats(next, update->row_gains, copy->rows, 1, 0, &job->row_gains));
-    return stage_floats(next, update->column_gains, copy->columns, 1, 0, &job->column_gains);
 }
 
 static ldr_strides in_bytes(ldr_strides strides, ldr_element type) {
@@ -131,8 +80,7 @@ static ldr_strides in_bytes(ldr_strides strides, ldr_element type) {
 static ldr_status add_job(launch *next, ldr_copy copy, size_t target) {
     if (runs_down_rows(&copy, copy.source_strides))
         copy = ldr_copy_swapped(&copy);
-    if (next->job_count == LDR_CUDA_BATCH_JOBS ||
-        next->factor_bytes + factor_bytes_of(&copy) > LDR_LANE_FACTOR_BYTES)
+    if (next->job_count == LDR_CUDA_BATCH_JOBS)
         LDR_TRY(flush(next));
     ldr_cuda_job *job = &next->batch.jobs[next->job_count];
     *job = (ldr_cuda_job){
@@ -142,6 +90,14 @@ static ldr_status add_job(launch *next, ldr_copy copy, size_t target) {
         .columns = copy.columns,
         .source_steps = in_bytes(copy.source_strides, copy.source_type),
         .destination_steps = in_bytes(copy.destination_strides, copy.destination_type),
+        .row_factors = ldr_cuda_address(copy.update.row_factors),
+        .column_factors = ldr_cuda_address(copy.update.column_factors),
+        .row_gains = ldr_cuda_address(copy.update.row_gains),
+        .column_gains = ldr_cuda_address(copy.update.column_gains),
+        .rank = (uint32_t)copy.update.rank,
+        .row_pitch = (uint32_t)copy.update.row_pitch,
+        .column_pitch = (uint32_t)copy.update.column_pitch,
+        .scale = copy.update.scale,
         .target = (uint32_t)target,
         .source_type = (uint8_t)copy.source_type,
         .destination_type = (uint8_t)copy.destination_type,
@@ -149,19 +105,15 @@ static ldr_status add_job(launch *next, ldr_copy copy, size_t target) {
     };
     next->tile_count += (uint32_t)tiles_of(&copy);
     next->batch.tile_ends[next->job_count++] = next->tile_count;
-    return copy.update.rank > 0 ? stage_update(next, &copy, job) : LDR_OK;
+    return LDR_OK;
 }
 
-/* Halves the longer side until the factors fit the staging and the tiles fit a grid. */
+/* Halves the longer side until the tiles fit a grid. */
 static ldr_status add_in_pieces(launch *next, ldr_copy copy, size_t target) {
-    if (factor_bytes_of(&copy) <= LDR_LANE_FACTOR_BYTES && tiles_of(&copy) <= MAX_JOB_TILES)
+    if (tiles_of(&copy) <= MAX_JOB_TILES)
         return add_job(next, copy, target);
     if (copy.rows < copy.columns)
         return add_in_pieces(next, ldr_copy_swapped(&copy), target);
-    if (copy.rows == 1)
-        return ldr_fail(next->error, LDR_ERROR_MODEL,
-                        "an adapter of rank %" PRId64 " is too large to merge on a GPU",
-                        copy.update.rank);
     int64_t half = copy.rows / 2;
     if (half > LDR_CUDA_TILE)
         half -= half % LDR_CUDA_TILE;
@@ -218,40 +170,94 @@ static bool needs_kernel(const ldr_lane *lane, const ldr_upload *item) {
     return item->device == lane->gpu->ordinal && !is_plain(&item->copy);
 }
 
-/* Uploads what the kernels read, each byte once. The first byte lands on an aligned address, which
- * aligns the tensors of a file whose header has an odd length. */
-static ldr_status stage_sources(launch *next, const char *slot, const ldr_upload *uploads,
-                                size_t count) {
-    bool needed[GRANULES + 1] = {false};
-    size_t low = SIZE_MAX, high = 0;
-    for (size_t i = 0; i < count; i++) {
-        if (!needs_kernel(next->lane, &uploads[i]))
-            continue;
-        size_t start = (size_t)((const char *)uploads[i].copy.source - slot);
-        size_t end = start + ldr_source_span(&uploads[i].copy);
-        low = LDR_MIN(low, start);
-        high = LDR_MAX(high, end);
-        for (size_t granule = start / GRANULE_BYTES; granule * GRANULE_BYTES < end; granule++)
-            needed[granule] = true;
-    }
-    next->first_staged = high > 0 ? slot + low : slot;
-    for (size_t granule = 0; granule < GRANULES; granule++) {
-        if (!needed[granule])
-            continue;
-        size_t start = LDR_MAX(granule * GRANULE_BYTES, low);
-        while (needed[granule])
-            granule++;
-        size_t end = LDR_MIN(granule * GRANULE_BYTES, high);
-        LDR_TRY(upload(next->lane, next->lane->sources + (start - low), slot + start, end - start,
-                       next->error));
-    }
-    return LDR_OK;
+static ldr_region region_of(const char *slot, ldr_copy copy) {
+    if (copy.columns > 1 && (copy.rows == 1 || runs_down_rows(&copy, copy.source_strides)))
+        copy = ldr_copy_swapped(&copy);
+    ldr_region region = {(size_t)((const char *)copy.source - slot), ldr_row_span(&copy),
+                         (size_t)copy.rows,
+                         (size_t)in_bytes(copy.source_strides, copy.source_type).row};
+    if (region.height == 1 || region.pitch <= MIN_PITCH_BYTES ||
+        region.pitch <= region.width + region.width / GAP_SHARE)
+        return (ldr_region){region.start, ldr_source_span(&copy), 1, 0};
+    return region;
 }
 
-ldr_status ldr_lane_queue(const ldr_lane *lane, const char *slot, const ldr_upload *uploads,
-                          size_t count, ldr_error *error) {
-    launch next = {.lane = lane, .batch.overflow_flags = lane->overflow_flags, .error = error};
-    LDR_TRY(stage_sources(&next, slot, uploads, count));
+static size_t end_of(const ldr_region *region) {
+    return region->start + (region->height - 1) * region->pitch + region->width;
+}
+
+/* Of two that start together, the wider comes first. */
+static int by_start(const void *left, const void *right) {
+    const ldr_region *a = left, *b = right;
+    if (a->start != b->start)
+        return a->start < b->start ? -1 : 1;
+    return (a->width < b->width) - (a->width > b->width);
+}
+
+/* Whether `region` holds a later one, or has been grown to. */
+static bool absorb(ldr_region *region, const ldr_region *later) {
+    size_t end = end_of(region);
+    if (region->height > 1)
+        return later->pitch == region->pitch && later->height <= region->height &&
+               later->start + later->width <= region->start + region->width;
+    if (later->height == 1 && later->start <= end + later->width / GAP_SHARE)
+        region->width = LDR_MAX(end, end_of(later)) - region->start;
+    return end_of(later) <= end_of(region);
+}
+
+static ldr_status upload_region(const launch *next, const char *slot, const ldr_region *region) {
+    const ldr_lane *lane = next->lane;
+    const char *from = slot + region->start;
+    CUdeviceptr to = lane->sources + (uint64_t)(from - next->first_staged);
+    if (region->height == 1)
+        return upload(lane, to, from, region->width, next->error);
+    CUDA_MEMCPY2D rectangle = {.srcMemoryType = CU_MEMORYTYPE_HOST,
+                               .srcHost = from,
+                               .srcPitch = region->pitch,
+                               .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                               .dstDevice = to,
+                               .dstPitch = region->pitch,
+                               .WidthInBytes = region->width,
+                               .Height = region->height};
+    return ldr_cuda_check(ldr_cuda.cuMemcpy2DAsync_v2(&rectangle, lane->stream), lane->gpu->ordinal,
+                          "upload", next->error);
+}
+
+/* Uploads what this GPU's kernels read, and leaves out what only other ranks keep:
+ *
+ *     slot      | 0 | 1 | 2 | 3 |      staging of rank 1      | 1 |   |   |   |
+ *               | 0 | 1 | 2 | 3 |                             | 1 |   |   |   |
+ *
+ * Bytes keep their distances, so copies keep their strides. The first lands on an aligned address,
+ * which aligns the tensors of a file whose header has an odd length. */
+static ldr_status stage_sources(ldr_lane *lane, launch *next, const char *slot,
+                                const ldr_upload *uploads, size_t count) {
+    lane->regions.count = 0;
+    for (size_t i = 0; i < count; i++)
+        if (needs_kernel(lane, &uploads[i]) &&
+            !LDR_PUSH(&lane->regions, region_of(slot, uploads[i].copy)))
+            return ldr_out_of_memory(next->error);
+    if (lane->regions.count == 0)
+        return LDR_OK;
+    qsort(lane->regions.items, lane->regions.count, sizeof(ldr_region), by_start);
+    ldr_region pending = lane->regions.items[0];
+    next->first_staged = slot + pending.start;
+    for (size_t i = 1; i < lane->regions.count; i++) {
+        if (absorb(&pending, &lane->regions.items[i]))
+            continue;
+        LDR_TRY(upload_region(next, slot, &pending));
+        pending = lane->regions.items[i];
+    }
+    return upload_region(next, slot, &pending);
+}
+
+ldr_status ldr_lane_queue(ldr_lane *lane, const char *slot, const ldr_upload *uploads, size_t count,
+                          ldr_error *error) {
+    launch next = {.lane = lane,
+                   .first_staged = slot,
+                   .batch.overflow_flags = lane->overflow_flags,
+                   .error = error};
+    LDR_TRY(stage_sources(lane, &next, slot, uploads, count));
     for (const ldr_upload *item = uploads; item < uploads + count; item++) {
         if (needs_kernel(lane, item))
             LDR_TRY(add_upload(&next, item));

@@ -3,22 +3,26 @@
 #ifndef LDR_DEVICE_CUDA_LANE_H
 #define LDR_DEVICE_CUDA_LANE_H
 
+#include "host/base/list.h"
 #include "host/device/cuda/driver.h"
 #include "host/device/upload.h"
 
-#define LDR_LANE_FACTOR_BYTES ((size_t)4 << 20)
+/* Bytes of a slot: `height` runs of `width`, which start `pitch` apart. */
+typedef struct ldr_region {
+    size_t start, width, height, pitch;
+} ldr_region;
 
 typedef struct ldr_lane {
     const ldr_gpu *gpu;
     CUstream stream;
     CUdeviceptr sources; /* as large as a slot */
-    CUdeviceptr factors; /* LDR_LANE_FACTOR_BYTES */
     CUdeviceptr overflow_flags;
+    LDR_LIST(ldr_region) regions; /* scratch */
 } ldr_lane;
 
 /* Queues those of the uploads that are for the lane's GPU, whose context is current. For one thread
  * at a time. */
-ldr_status ldr_lane_queue(const ldr_lane *lane, const char *slot, const ldr_upload *uploads,
-                          size_t count, ldr_error *error);
+ldr_status ldr_lane_queue(ldr_lane *lane, const char *slot, const ldr_upload *uploads, size_t count,
+                          ldr_error *error);
 
 #endif

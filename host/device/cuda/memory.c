@@ -8,13 +8,18 @@
 
 #define HANDLE_TYPE CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
 
-ldr_status ldr_gpu_free_bytes(int device, uint64_t *bytes, ldr_error *error) {
-    size_t free_bytes = 0, total = 0;
+ldr_status ldr_gpu_pin(int device, void *memory, size_t bytes, ldr_error *error) {
     LDR_TRY(ldr_gpu_enter(device, NULL, error));
-    CUresult result = ldr_cuda.cuMemGetInfo_v2(&free_bytes, &total);
+    CUresult result = ldr_cuda.cuMemHostRegister_v2(memory, bytes, CU_MEMHOSTREGISTER_PORTABLE);
     ldr_gpu_leave();
-    *bytes = free_bytes;
-    return ldr_cuda_check(result, device, "measure free memory", error);
+    return ldr_cuda_check(result, device, "pin host memory", error);
+}
+
+void ldr_gpu_unpin(int device, void *memory) {
+    if (ldr_gpu_enter(device, NULL, NULL) != LDR_OK)
+        return;
+    ldr_cuda.cuMemHostUnregister(memory);
+    ldr_gpu_leave();
 }
 
 ldr_status ldr_gpu_read(int device, const void *from, void *to, uint64_t bytes, ldr_error *error) {
@@ -155,14 +160,15 @@ ldr_status ldr_gpu_share(const ldr_block *block, int *descriptor, ldr_error *err
     return LDR_OK;
 }
 
-void ldr_gpu_free(ldr_block *block) {
+void ldr_gpu_free(ldr_block *block, bool may_be_in_use) {
     /* After a fork, or once the context is gone, the memory is not this process's to free. */
     if (ldr_gpu_enter(block->device, NULL, NULL) != LDR_OK)
         return;
     CUdeviceptr address = ldr_cuda_address(block->data);
-    if (block->handle->virtual_memory) {
-        /* Unlike cuMemFree, unmapping does not wait for kernels that still read the memory. */
+    /* Neither cuMemFree nor unmapping promises to wait for kernels that still read the memory. */
+    if (may_be_in_use)
         ldr_cuda.cuCtxSynchronize();
+    if (block->handle->virtual_memory) {
         ldr_cuda.cuMemUnmap(address, block->handle->mapped_bytes);
         ldr_cuda.cuMemAddressFree(address, block->handle->mapped_bytes);
         ldr_cuda.cuMemRelease(block->handle->allocation);

@@ -15,7 +15,7 @@ enum { LANES = 2, FLAGS_PER_WORD = 32, STAGING_ALIGNMENT = 256 };
 #define FLAG_BYTES (2 * LDR_MIB)
 #define MAX_TARGETS (FLAG_BYTES * 8)
 
-_Static_assert(FLAG_BYTES + LANES * (LDR_MAX_SLOT_BYTES + LDR_LANE_FACTOR_BYTES) + 16 * LDR_MIB <=
+_Static_assert(FLAG_BYTES + LANES * LDR_MAX_SLOT_BYTES + LDR_MAX_OPERAND_BYTES + 16 * LDR_MIB <=
                    LDR_GPU_STAGING_BYTES,
                "plans must leave room for the buffers and for the driver");
 
@@ -37,7 +37,6 @@ typedef struct gpu_state {
 struct ldr_uploader {
     char *ring;
     size_t slot_bytes, slot_count;
-    bool pinned; /* through the first GPU state's context */
     LDR_LIST(gpu_state *) gpu_states;
     size_t target_count;
 };
@@ -65,9 +64,11 @@ static void free_gpu_state(const ldr_uploader *uploader, gpu_state *place) {
                 ldr_cuda.cuStreamDestroy_v2(place->lanes[i].stream);
         ldr_gpu_leave();
     }
-    for (size_t i = 0; i < LANES; i++)
+    for (size_t i = 0; i < LANES; i++) {
         pthread_mutex_destroy(&place->lane_locks[i]);
-    ldr_block_free(&place->staging);
+        free(place->lanes[i].regions.items);
+    }
+    ldr_block_free_idle(&place->staging);
     free(place);
 }
 
@@ -89,32 +90,18 @@ static CUresult create_streams_and_events(const ldr_uploader *uploader, gpu_stat
 }
 
 static ldr_status equip_gpu(const ldr_uploader *uploader, gpu_state *place, ldr_error *error) {
-    uint64_t lane_bytes =
-        LDR_LANE_FACTOR_BYTES + ldr_round_up(uploader->slot_bytes, STAGING_ALIGNMENT);
+    uint64_t lane_bytes = ldr_round_up(uploader->slot_bytes, STAGING_ALIGNMENT);
     LDR_TRY(ldr_block_allocate(place->device, FLAG_BYTES + LANES * lane_bytes, false,
                                &place->staging, error));
     const ldr_gpu *gpu = NULL;
     LDR_TRY(ldr_gpu_enter(place->device, &gpu, error));
     CUdeviceptr flags = ldr_cuda_address(place->staging.data);
-    for (size_t i = 0; i < LANES; i++) {
-        CUdeviceptr factors = flags + FLAG_BYTES + i * lane_bytes;
-        place->lanes[i] = (ldr_lane){.gpu = gpu,
-                                     .sources = factors + LDR_LANE_FACTOR_BYTES,
-                                     .factors = factors,
-                                     .overflow_flags = flags};
-    }
+    for (size_t i = 0; i < LANES; i++)
+        place->lanes[i] = (ldr_lane){
+            .gpu = gpu, .sources = flags + FLAG_BYTES + i * lane_bytes, .overflow_flags = flags};
     CUresult result = create_streams_and_events(uploader, place);
     ldr_gpu_leave();
     return ldr_cuda_check(result, place->device, "create streams and events", error);
-}
-
-static ldr_status pin_ring(ldr_uploader *uploader, int device, ldr_error *error) {
-    LDR_TRY(ldr_gpu_enter(device, NULL, error));
-    uploader->pinned =
-        ldr_cuda.cuMemHostRegister_v2(uploader->ring, uploader->slot_bytes * uploader->slot_count,
-                                      CU_MEMHOSTREGISTER_PORTABLE) == CUDA_SUCCESS;
-    ldr_gpu_leave();
-    return LDR_OK;
 }
 
 static ldr_status add_gpu_state(ldr_uploader *uploader, int device, ldr_error *error) {
@@ -127,11 +114,9 @@ static ldr_status add_gpu_state(ldr_uploader *uploader, int device, ldr_error *e
     ldr_status status = equip_gpu(uploader, place, error);
     if (status == LDR_OK && !LDR_PUSH(&uploader->gpu_states, place))
         status = ldr_out_of_memory(error);
-    if (status != LDR_OK) {
+    if (status != LDR_OK)
         free_gpu_state(uploader, place);
-        return status;
-    }
-    return uploader->gpu_states.count == 1 ? pin_ring(uploader, device, error) : LDR_OK;
+    return status;
 }
 
 static gpu_state *find_gpu_state(const ldr_uploader *uploader, int device) {
@@ -217,7 +202,7 @@ static bool any_for(int device, const ldr_upload *uploads, size_t count) {
 
 static ldr_status submit_to(gpu_state *place, size_t slot, const char *bytes,
                             const ldr_upload *uploads, size_t count, ldr_error *error) {
-    const ldr_lane *lane = &place->lanes[slot % LANES];
+    ldr_lane *lane = &place->lanes[slot % LANES];
     LDR_TRY(ldr_gpu_enter(place->device, NULL, error));
     pthread_mutex_lock(&place->lane_locks[slot % LANES]);
     ldr_status status = ldr_lane_queue(lane, bytes, uploads, count, error);
@@ -263,13 +248,25 @@ ldr_status ldr_uploader_zero(ldr_uploader *uploader, int device, void *destinati
                        error);
 }
 
+/* Not in the default stream, which would wait for the embedding program's work. */
+static ldr_status read_words(const gpu_state *place, size_t first, size_t count, uint32_t *words,
+                             ldr_error *error) {
+    const ldr_lane *lane = &place->lanes[0];
+    LDR_TRY(ldr_gpu_enter(place->device, NULL, error));
+    CUresult result = ldr_cuda.cuMemcpyDtoHAsync_v2(
+        words, lane->overflow_flags + first * sizeof *words, count * sizeof *words, lane->stream);
+    if (result == CUDA_SUCCESS)
+        result = ldr_cuda.cuStreamSynchronize(lane->stream);
+    ldr_gpu_leave();
+    return ldr_cuda_check(result, place->device, "copy to the host", error);
+}
+
 static ldr_status read_flags(const ldr_uploader *uploader, const gpu_state *place, bool *overflowed,
                              ldr_error *error) {
     uint32_t words[4096];
     for (size_t first = 0; first < flag_words(uploader); first += LDR_COUNT(words)) {
         size_t count = LDR_MIN(flag_words(uploader) - first, LDR_COUNT(words));
-        const uint32_t *from = (const uint32_t *)place->staging.data + first;
-        LDR_TRY(ldr_gpu_read(place->device, from, words, count * sizeof *words, error));
+        LDR_TRY(read_words(place, first, count, words, error));
         for (size_t i = 0; i < count; i++)
             for (uint32_t word = words[i]; word; word &= word - 1)
                 overflowed[(first + i) * FLAGS_PER_WORD + (size_t)__builtin_ctz(word)] = true;
@@ -277,35 +274,32 @@ static ldr_status read_flags(const ldr_uploader *uploader, const gpu_state *plac
     return LDR_OK;
 }
 
-ldr_status ldr_uploader_finish(ldr_uploader *uploader, bool *overflowed, ldr_error *error) {
+ldr_status ldr_uploader_wait(ldr_uploader *uploader, ldr_error *error) {
     ldr_status first = LDR_OK;
     for (size_t i = 0; i < uploader->gpu_states.count; i++) {
         gpu_state *place = uploader->gpu_states.items[i];
-        if (!place->in_run)
-            continue;
-        place->in_run = false;
-        ldr_error *unset = first == LDR_OK ? error : NULL;
-        ldr_status status = drain(uploader, place, unset);
-        if (status == LDR_OK && overflowed)
-            status = read_flags(uploader, place, overflowed, unset);
+        ldr_status status =
+            place->in_run ? drain(uploader, place, first == LDR_OK ? error : NULL) : LDR_OK;
         first = first == LDR_OK ? status : first;
     }
     return first;
 }
 
-bool ldr_uploader_pinned(const ldr_uploader *uploader) {
-    return uploader->pinned;
+ldr_status ldr_uploader_finish(ldr_uploader *uploader, bool *overflowed, ldr_error *error) {
+    ldr_status status = ldr_uploader_wait(uploader, error);
+    for (size_t i = 0; i < uploader->gpu_states.count; i++) {
+        gpu_state *place = uploader->gpu_states.items[i];
+        if (status == LDR_OK && place->in_run && overflowed)
+            status = read_flags(uploader, place, overflowed, error);
+        place->in_run = false;
+    }
+    return status;
 }
 
 void ldr_uploader_free(ldr_uploader *uploader) {
     if (!uploader)
         return;
-    ldr_uploader_finish(uploader, NULL, NULL);
-    if (uploader->pinned &&
-        ldr_gpu_enter(uploader->gpu_states.items[0]->device, NULL, NULL) == LDR_OK) {
-        ldr_cuda.cuMemHostUnregister(uploader->ring);
-        ldr_gpu_leave();
-    }
+    ldr_uploader_wait(uploader, NULL);
     for (size_t i = 0; i < uploader->gpu_states.count; i++)
         free_gpu_state(uploader, uploader->gpu_states.items[i]);
     free(uploader->gpu_states.items);
