@@ -20,3 +20,14 @@ bool ldr_list_reserve(void *items, size_t *capacity, size_t wanted, size_t item_
     *capacity = grown;
     return true;
 }
+
+bool ldr_characters_add(ldr_characters *characters, const void *bytes, size_t length) {
+    size_t wanted = characters->count + length + 1;
+    if (!ldr_list_reserve(&characters->items, &characters->capacity, wanted, 1))
+        return false;
+    if (length > 0)
+        memcpy(characters->items + characters->count, bytes, length);
+    characters->count += length;
+    characters->items[characters->count] = '\0';
+    return true;
+}

@@ -20,4 +20,10 @@
 /* Makes room for `wanted` items; `items` is the address of the array's pointer. */
 bool ldr_list_reserve(void *items, size_t *capacity, size_t wanted, size_t item_size);
 
+/* Text or bytes that grow. */
+typedef LDR_LIST(char) ldr_characters;
+
+/* Appends them, and a NUL that the count leaves out. False when memory runs out. */
+bool ldr_characters_add(ldr_characters *characters, const void *bytes, size_t length);
+
 #endif

@@ -8,16 +8,6 @@
 
 enum { REPLACEMENT_CHARACTER = 0xFFFD };
 
-bool ldr_characters_add(ldr_characters *characters, const char *text, size_t length) {
-    size_t wanted = characters->count + length + 1;
-    if (!ldr_list_reserve(&characters->items, &characters->capacity, wanted, 1))
-        return false;
-    memcpy(characters->items + characters->count, text, length);
-    characters->count += length;
-    characters->items[characters->count] = '\0';
-    return true;
-}
-
 bool ldr_characters_add_point(ldr_characters *characters, uint32_t point) {
     static const uint32_t leads[] = {0, 0, 0xC0, 0xE0, 0xF0};
     if (point >= 0xD800 && point <= 0xDFFF) /* half a pair, which UTF-8 cannot hold */

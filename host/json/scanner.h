@@ -4,10 +4,7 @@
 
 #include "host/json/hjson.h"
 
-typedef LDR_LIST(char) ldr_characters;
-
-/* Both are false when memory runs out. */
-bool ldr_characters_add(ldr_characters *characters, const char *text, size_t length);
+/* Appends a code point as UTF-8. False when memory runs out. */
 bool ldr_characters_add_point(ldr_characters *characters, uint32_t point);
 
 typedef struct ldr_scanner {

@@ -26,12 +26,7 @@
 enum { DATA_ALIGNMENT = 64 };
 
 static void put_bytes(ldr_pickler *self, const void *bytes, size_t size) {
-    self->failed |=
-        !ldr_list_reserve(&self->bytes.items, &self->bytes.capacity, self->bytes.count + size, 1);
-    if (self->failed || size == 0)
-        return;
-    memcpy(self->bytes.items + self->bytes.count, bytes, size);
-    self->bytes.count += size;
+    self->failed = self->failed || !ldr_characters_add(&self->bytes, bytes, size);
 }
 
 static void put(ldr_pickler *self, const char *opcodes) {

@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 typedef struct ldr_pickler {
-    LDR_LIST(char) bytes;
+    ldr_characters bytes;
     bool failed; /* memory ran out at some point */
 } ldr_pickler;
 
