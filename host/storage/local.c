@@ -114,11 +114,21 @@ static ldr_status adopt_file(ldr_files *files, ldr_source *source, int descripto
     return source->handle ? LDR_OK : ldr_out_of_memory(error);
 }
 
+/* Without O_NONBLOCK, opening a pipe would wait for a writer. With it, a regular file that another
+ * process has leased, as Samba and the NFS server do, gives EWOULDBLOCK. That one is waited for:
+ * the kernel has asked for the lease, and takes it after lease-break-time. */
+static int open_for_reading(const char *path) {
+    for (int mode = O_NONBLOCK;;) {
+        int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY | mode);
+        if (descriptor < 0 && errno == EWOULDBLOCK && mode == O_NONBLOCK)
+            mode = 0;
+        else if (descriptor >= 0 || errno != EINTR)
+            return descriptor;
+    }
+}
+
 static ldr_status open_file(ldr_files *files, ldr_source *source, ldr_error *error) {
-    int descriptor;
-    do /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
-        descriptor = open(source->path, O_RDONLY | O_CLOEXEC | O_NOCTTY | O_NONBLOCK);
-    while (descriptor < 0 && errno == EINTR);
+    int descriptor = open_for_reading(source->path);
     if (descriptor < 0)
         return open_failure(source->path, errno, error);
     ldr_status status = adopt_file(files, source, descriptor, error);

@@ -1,6 +1,9 @@
 #include "host/storage/source.h"
 #include "tests/support/support.h"
 
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -64,9 +67,29 @@ START_TEST(roots_confine_files_wherever_links_lead) {
 }
 END_TEST
 
+static int leased;
+
+static void give_up_lease(int signal_number) {
+    (void)signal_number;
+    fcntl(leased, F_SETLEASE, F_UNLCK);
+}
+
+START_TEST(waits_for_a_lease_to_be_given_up) {
+    write_text("file", "0123456789");
+    leased = open("file", O_RDWR);
+    signal(SIGIO, give_up_lease);
+    if (fcntl(leased, F_SETLEASE, F_WRLCK) != 0)
+        puts("skipped: this file system gives no leases");
+    assert_ok(open_file("file"));
+    ck_assert_int_eq(fcntl(leased, F_GETLEASE), F_UNLCK);
+    ck_assert_uint_eq(source->size, 10);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
     tcase_add_checked_fixture(tests, NULL, close_files);
     tcase_add_loop_test(tests, reads_files_and_memory, 0, 2);
     tcase_add_test(tests, names_what_is_not_a_file);
     tcase_add_test(tests, roots_confine_files_wherever_links_lead);
+    tcase_add_test(tests, waits_for_a_lease_to_be_given_up);
 }
