@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 /* If a standard stream is closed, an export's file could take its number and receive messages. */
@@ -13,6 +14,16 @@ static void fill_closed_streams(void) {
         descriptor = open("/dev/null", O_RDONLY);
     if (descriptor >= 0)
         close(descriptor);
+}
+
+/* Every shard of a model stays open, and so does each client of a server. The library leaves the
+ * limit alone, since a program that uses select() depends on it. */
+static void allow_all_open_files(void) {
+    struct rlimit files;
+    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
+        files.rlim_cur = files.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &files);
+    }
 }
 
 static int dispatch(cli_run *run) {
@@ -44,6 +55,7 @@ int main(int count, char **arguments) {
         return CLI_USAGE;
     }
     fill_closed_streams();
+    allow_all_open_files();
     cli_catch_signals();
     cli_run run;
     int status = cli_parse(count, arguments, &run);
