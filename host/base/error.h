@@ -16,8 +16,8 @@
 
 #define LDR_COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
-/* Every function here accepts a NULL error. Messages come out as valid UTF-8 without terminal
- * control characters, whatever names a file holds. */
+/* Every function here accepts a NULL error. A message comes out as one line of valid UTF-8 without
+ * control characters, whatever names a file holds. So a format holds no newline either. */
 void ldr_error_set(ldr_error *error, ldr_status status, const char *format, ...) LDR_PRINTF(3);
 void ldr_error_append(ldr_error *error, const char *format, ...) LDR_PRINTF(2);
 void ldr_error_prepend(ldr_error *error, const char *format, ...) LDR_PRINTF(2);

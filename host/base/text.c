@@ -34,8 +34,8 @@ void ldr_make_printable(char *text) {
     for (size_t left = strlen(text); left > 0;) {
         size_t length = ldr_utf8_length(text, left);
         unsigned char first = (unsigned char)*text;
-        bool control = (first < ' ' && first != '\n') || first == 0x7F ||
-                       (first == 0xC2 && (unsigned char)text[1] < 0xA0);
+        bool control =
+            first < ' ' || first == 0x7F || (first == 0xC2 && (unsigned char)text[1] < 0xA0);
         if (length == 0 || control) {
             *text = '?';
             length = 1;
@@ -63,7 +63,8 @@ ldr_text ldr_size_text(uint64_t bytes) {
     if (bytes < 1024)
         snprintf(result.text, sizeof result.text, "%" PRIu64 " bytes", bytes);
     else
-        snprintf(result.text, sizeof result.text, "%.2f %s", scaled, units[unit]);
+        snprintf(result.text, sizeof result.text, "%.*f %s", scaled < 100 ? 2 : 1, scaled,
+                 units[unit]);
     return result;
 }
 

@@ -19,7 +19,7 @@ bool ldr_ends_with(const char *text, const char *suffix);
 
 /* The length of the UTF-8 character at `text`, or 0 if it is malformed or runs past `left`. */
 size_t ldr_utf8_length(const char *text, size_t left);
-/* Replaces malformed UTF-8, and control characters other than newline, with '?'. */
+/* Replaces malformed UTF-8 and control characters, newline too, with '?'. */
 void ldr_make_printable(char *text);
 
 /* strtod in the C locale, whatever the embedding program has set. */
@@ -30,7 +30,7 @@ typedef struct ldr_text {
     char text[200];
 } ldr_text;
 
-ldr_text ldr_size_text(uint64_t bytes);                  /* "12.55 GiB" */
+ldr_text ldr_size_text(uint64_t bytes);                  /* "12.55 GiB", "256.6 MiB" */
 ldr_text ldr_shape_text(const int64_t *shape, int ndim); /* "[29, 16]" */
 ldr_text ldr_device_text(int device);                    /* "cuda:0", "cpu" */
 

@@ -7,19 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-void cli_make_printable(char *text) {
-    for (unsigned char *byte = (unsigned char *)text; *byte; byte++) {
-        if (byte[0] == 0xC2 && byte[1] >= 0x80 && byte[1] < 0xA0)
-            byte[0] = byte[1] = '?';
-        else if ((*byte < ' ' && *byte != '\n') || *byte == 0x7F)
-            *byte = '?';
-    }
-}
-
 static void append(cli_text *text, const char *format, va_list arguments) {
     size_t used = strlen(text->text);
     vsnprintf(text->text + used, sizeof text->text - used, format, arguments);
-    cli_make_printable(text->text + used);
+    ldr_make_printable(text->text + used);
 }
 
 cli_text cli_format(const char *format, ...) {
@@ -38,19 +29,10 @@ void cli_append(cli_text *text, const char *format, ...) {
     va_end(arguments);
 }
 
-cli_text cli_size(uint64_t bytes) {
-    static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
-    double scaled = (double)bytes;
-    size_t unit = 0;
-    for (; scaled >= 1024 && unit + 1 < CLI_COUNT(units); unit++)
-        scaled /= 1024;
-    return cli_format("%.*f %s", unit == 0 ? 0 : scaled < 100 ? 2 : 1, scaled, units[unit]);
-}
-
 cli_text cli_rate(uint64_t bytes, double seconds) {
     if (bytes == 0 || seconds < 1e-6 || (double)bytes / seconds > 1e18)
         return cli_format("-");
-    return cli_format("%s/s", cli_size((uint64_t)((double)bytes / seconds)).text);
+    return cli_format("%s/s", ldr_size_text((uint64_t)((double)bytes / seconds)).text);
 }
 
 cli_text cli_duration(double seconds) {

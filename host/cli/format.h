@@ -2,25 +2,23 @@
 #ifndef LOADER_CLI_FORMAT_H
 #define LOADER_CLI_FORMAT_H
 
+#include "host/base/text.h"
+
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #define CLI_PRINTF(format_at) __attribute__((format(printf, format_at, (format_at) + 1)))
 
-/* Returned by value, for use as an argument: printf("%s", cli_size(bytes).text). */
+/* Returned by value, for use as an argument: printf("%s", cli_count(n).text). */
 typedef struct cli_text {
     char text[1024];
 } cli_text;
-
-/* Replaces control characters but newline, which a name from a file could send to a terminal. */
-void cli_make_printable(char *text);
 
 /* Both make the text printable, and cut off what does not fit. */
 cli_text cli_format(const char *format, ...) CLI_PRINTF(1);
 void cli_append(cli_text *text, const char *format, ...) CLI_PRINTF(2);
 
-cli_text cli_size(uint64_t bytes);                     /* "12.55 GiB" */
 cli_text cli_rate(uint64_t bytes, double seconds);     /* "3.21 GiB/s" */
 cli_text cli_duration(double seconds);                 /* "84 ms", "1.25 s" */
 cli_text cli_count(int64_t count);                     /* "6.7 B" */

@@ -16,7 +16,7 @@ static bool print_profile(const json_t *profile) {
         uint64_t bytes = (uint64_t)cli_int_at(stage, "bytes");
         cli_cell(&table, "%s", stages[i]);
         cli_cell(&table, "%s", seconds > 0 ? cli_duration(seconds).text : "-");
-        cli_cell(&table, "%s", bytes > 0 ? cli_size(bytes).text : "-");
+        cli_cell(&table, "%s", bytes > 0 ? ldr_size_text(bytes).text : "-");
         cli_cell(&table, "%s", cli_rate(bytes, seconds).text);
     }
     putchar('\n');
@@ -35,11 +35,11 @@ static int print_outcome(const cli_run *run, const char *verb, const json_t *rep
     uint64_t bytes_read = (uint64_t)cli_int_at(report, "bytes_read");
     double seconds = cli_real_at(report, "seconds");
     const json_t *profile = json_object_get(report, "profile");
-    printf("%s %s: %s in %s\n", verb, cli_format("%s", run->operands[0]).text, cli_size(bytes).text,
-           cli_duration(seconds).text);
+    printf("%s %s: %s in %s\n", verb, cli_format("%s", run->operands[0]).text,
+           ldr_size_text(bytes).text, cli_duration(seconds).text);
     if (bytes_read > 0) {
         cli_cell(details, "Read");
-        cli_cell(details, "%s at %s", cli_size(bytes_read).text,
+        cli_cell(details, "%s at %s", ldr_size_text(bytes_read).text,
                  cli_rate(bytes_read, seconds).text);
     }
     if (!cli_print_table(details, "  ", false))
@@ -57,7 +57,8 @@ int cli_print_load(const cli_run *run, json_t *report) {
         if (cli_int_at(device, "tensors") == 0)
             continue;
         cli_cell(&details, "%s", label);
-        cli_cell(&details, "%s on %s: %s", cli_size((uint64_t)cli_int_at(device, "bytes")).text,
+        cli_cell(&details, "%s on %s: %s",
+                 ldr_size_text((uint64_t)cli_int_at(device, "bytes")).text,
                  cli_device_name(device).text, cli_device_contents(report, device).text);
         label = "";
     }

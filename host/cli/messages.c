@@ -16,7 +16,7 @@ void cli_message(const char *kind, const char *format, ...) {
     va_start(arguments, format);
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    cli_make_printable(text);
+    ldr_make_printable(text);
     cli_progress_hide();
     /* One call, so that the lines of ranks that share a stream do not mix. */
     fprintf(stderr, "loader: %s%s: %s\n", rank_label, kind, text);

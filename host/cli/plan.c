@@ -10,8 +10,8 @@ static void add_device(const json_t *report, const json_t *device, int cells, cl
     cli_cell(table, "%s", cli_device_name(device).text);
     cli_cell(table, "%s", cli_bar(fill, cells).text);
     cli_cell(table, "%.0f%%", fill * 100);
-    cli_cell(table, "%s", cli_size(bytes).text);
-    cli_cell(table, "%s", cli_size(budget).text);
+    cli_cell(table, "%s", ldr_size_text(bytes).text);
+    cli_cell(table, "%s", ldr_size_text(budget).text);
     cli_cell(table, "%s", cli_device_contents(report, device).text);
 }
 
@@ -23,7 +23,7 @@ static void describe_reserves(const json_t *devices, cli_table *details) {
         if (reserve == 0)
             continue;
         cli_cell(details, "%s", label);
-        cli_cell(details, "%s kept free on %s", cli_size(reserve).text,
+        cli_cell(details, "%s kept free on %s", ldr_size_text(reserve).text,
                  cli_device_name(device).text);
         label = "";
     }
@@ -45,7 +45,7 @@ static int print_plan(const cli_run *run, json_t *report) {
     cli_table details = {.alignment = "ll"}, bars = {.alignment = "llrrrl"};
     printf("%s fits%s: %s\n", cli_format("%s", run->operands[0]).text,
            spills(devices) ? " only with host memory" : "",
-           cli_size((uint64_t)cli_int_at(report, "bytes")).text);
+           ldr_size_text((uint64_t)cli_int_at(report, "bytes")).text);
     cli_describe_model(report, &details);
     describe_reserves(devices, &details);
     if (!cli_print_table(&details, "  ", false))

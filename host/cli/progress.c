@@ -38,7 +38,7 @@ static void draw(uint64_t done, uint64_t total, double elapsed) {
     double fraction = total > 0 ? (double)done / (double)total : 0;
     int width = cli_terminal_width(STDERR_FILENO) - 1; /* the last column would wrap */
     cli_text figures =
-        cli_format("%3d%% of %s  %11s  %s left", (int)(fraction * 100), cli_size(total).text,
+        cli_format("%3d%% of %s  %11s  %s left", (int)(fraction * 100), ldr_size_text(total).text,
                    cli_rate(done, elapsed).text, time_left(done, total, elapsed).text);
     int label = (int)strlen(bar.activity) + 2, text = (int)strlen(figures.text);
     int cells = width - label - text < WIDEST_BAR ? width - label - text : WIDEST_BAR;

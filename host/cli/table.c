@@ -22,7 +22,7 @@ void cli_cell(cli_table *table, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     if (make_room(table) && vasprintf(&table->cells[table->count], format, arguments) >= 0)
-        cli_make_printable(table->cells[table->count++]);
+        ldr_make_printable(table->cells[table->count++]);
     else
         table->failed = true;
     va_end(arguments);

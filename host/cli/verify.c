@@ -9,7 +9,7 @@ static int print_success(const cli_run *run, json_t *report) {
         return CLI_DONE;
     printf("Verified %s: %s, %s\n  No NaN or infinity\n", cli_format("%s", run->operands[0]).text,
            cli_plural(cli_int_at(report, "tensors"), "tensor").text,
-           cli_size((uint64_t)cli_int_at(report, "bytes")).text);
+           ldr_size_text((uint64_t)cli_int_at(report, "bytes")).text);
     if (checksums > 0)
         printf("  %s matched\n", cli_plural(checksums, "stored checksum").text);
     else

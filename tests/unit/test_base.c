@@ -32,9 +32,9 @@ START_TEST(a_map_tells_numbers_apart_as_it_grows) {
 END_TEST
 
 START_TEST(messages_stay_text) {
-    ldr_error_set(&test_error, LDR_ERROR_MODEL, "%s", "a\x1b[2J\xff é");
+    ldr_error_set(&test_error, LDR_ERROR_MODEL, "%s", "a\x1b[2J\xff é\nloader: ok");
     ldr_error_prepend(&test_error, "file: ");
-    ck_assert_str_eq(test_error.message, "file: a?[2J? é");
+    ck_assert_str_eq(test_error.message, "file: a?[2J? é?loader: ok");
 }
 END_TEST
 
