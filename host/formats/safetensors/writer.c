@@ -11,25 +11,18 @@
 /* Data starts on a page, which suits direct reads. */
 enum { LENGTH_BYTES = 8, DATA_ALIGNMENT = 4096, MAX_HEADER_BYTES = 100000000, MAX_SHARDS = 99999 };
 
-typedef LDR_LIST(char) characters;
-
-static bool append(characters *text, const char *more) {
-    size_t length = strlen(more);
-    if (!ldr_list_reserve(&text->items, &text->capacity, text->count + length, 1))
-        return false;
-    memcpy(text->items + text->count, more, length);
-    text->count += length;
-    return true;
+static bool append(ldr_characters *text, const char *more) {
+    return ldr_characters_add(text, more, strlen(more));
 }
 
-static bool append_number(characters *text, const char *before, uint64_t number) {
+static bool append_number(ldr_characters *text, const char *before, uint64_t number) {
     char digits[24];
     snprintf(digits, sizeof digits, "%" PRIu64, number);
     return append(text, before) && append(text, digits);
 }
 
 /* Takes over `value`, which may be NULL. */
-static bool append_json(characters *text, json_t *value) {
+static bool append_json(ldr_characters *text, json_t *value) {
     char *written = value ? ldr_json_write(value, 0) : NULL;
     bool done = written && append(text, written);
     free(written);
@@ -37,7 +30,7 @@ static bool append_json(characters *text, json_t *value) {
     return done;
 }
 
-static bool append_entry(characters *text, const ldr_output *output, uint64_t offset) {
+static bool append_entry(ldr_characters *text, const ldr_output *output, uint64_t offset) {
     bool done = append(text, ",") && append_json(text, json_string(output->name)) &&
                 append(text, ":{\"dtype\":\"") && append(text, ldr_dtype_of(output->dtype)->name) &&
                 append(text, "\",\"shape\":[");
@@ -49,7 +42,7 @@ static bool append_entry(characters *text, const ldr_output *output, uint64_t of
 
 /* All that precedes the data. Entries are written as text, which takes a tenth of a tree's memory.
  */
-static bool make_header(const ldr_writer *writer, const ldr_group *group, characters *text) {
+static bool make_header(const ldr_writer *writer, const ldr_group *group, ldr_characters *text) {
     /* transformers refuses a file with metadata that lacks "format". */
     bool done =
         append(text, "--------{\"__metadata__\":") &&
@@ -88,7 +81,7 @@ static const char *file_name(ldr_arena *arena, const ldr_group *group) {
 
 static ldr_status lay_out_group(ldr_writer *writer, ldr_group *group, ldr_error *error) {
     qsort(group->slots, group->count, sizeof *group->slots, compare_slots);
-    characters header = {0};
+    ldr_characters header = {0};
     bool made = make_header(writer, group, &header);
     free(header.items);
     if (!made)
@@ -173,7 +166,7 @@ static json_t *make_index(const ldr_writer *writer) {
 static ldr_status finish(ldr_writer *writer, ldr_error *error) {
     for (size_t i = 0; i < writer->groups.count; i++) {
         const ldr_group *group = &writer->groups.items[i];
-        characters header = {0};
+        ldr_characters header = {0};
         ldr_status status = make_header(writer, group, &header)
                                 ? ldr_staging_write(&writer->staging, group->file, 0, header.items,
                                                     header.count, error)
