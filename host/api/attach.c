@@ -50,11 +50,13 @@ static ldr_status make_report(const attachment *self, ldr_info **info, ldr_error
     json_t *report = json_object_get(self->answer.weights, "report"), *server = self->answer.server;
     json_t *bytes_read = json_object_get(report, "bytes_read");
     bool shared = json_is_true(json_object_get(server, "shared"));
+    const char *path = self->request.path ? self->request.path
+                                          : json_string_value(json_object_get(server, "path"));
     json_t *changes =
         json_pack("{sO* so sO sf sI s{so sO? sO? sb sO? sO?}}", "folder",
-                  json_object_get(server, "folder"), "path", ldr_json_text(self->request.path),
-                  "warnings", self->warnings, "seconds", ldr_seconds_now() - self->started,
-                  "bytes_read", shared ? 0 : json_integer_value(bytes_read), "server", "socket",
+                  json_object_get(server, "folder"), "path", ldr_json_text(path), "warnings",
+                  self->warnings, "seconds", ldr_seconds_now() - self->started, "bytes_read",
+                  shared ? 0 : json_integer_value(bytes_read), "server", "socket",
                   ldr_json_text(self->settings.server), "name", json_object_get(server, "name"),
                   "load", json_object_get(server, "load"), "shared", shared, "seconds",
                   json_object_get(report, "seconds"), "bytes_read", bytes_read);
@@ -70,6 +72,9 @@ static ldr_status attach(attachment *self, const char *path, const ldr_options *
     if (!self->settings.server)
         return ldr_fail(error, LDR_ERROR_USAGE,
                         "attaching needs the server option: the socket of a `loader serve`");
+    if (!(path && *path) == !self->settings.name)
+        return ldr_fail(error, LDR_ERROR_USAGE,
+                        "attaching needs a model's path or the name option, and not both");
     LDR_TRY(ldr_attach_request_make(path, options, &self->settings, &self->arena, &self->request,
                                     error));
     LDR_TRY(ask_server(self, error));
@@ -93,9 +98,8 @@ ldr_status ldr_attach(const char *path, const ldr_options *options, ldr_progress
                       void *context, ldr_weights **weights, ldr_error *error) {
     if (weights)
         *weights = NULL;
-    if (!path || !weights)
-        return ldr_fail(error, LDR_ERROR_USAGE,
-                        "ldr_attach needs a path and a place for its result");
+    if (!weights)
+        return ldr_fail(error, LDR_ERROR_USAGE, "ldr_attach needs a place for its result");
     attachment self = {.progress = {progress, context, 0, 0},
                        .started = ldr_seconds_now(),
                        .warnings = json_array()};

@@ -49,10 +49,11 @@ static ldr_status locate(const char *path, ldr_arena *arena, const char **found,
     return status;
 }
 
-/* A single rank keeps only its own GPU of those that the options name. */
+/* A single rank, or a load with `device=local`, keeps only its own GPU of those that the options
+ * name. */
 static ldr_status narrow_to(int device, const ldr_settings *settings, json_t *body,
                             ldr_error *error) {
-    if (settings->gpu_count > 0)
+    if (settings->gpu_count > 0 || settings->local_gpu)
         LDR_TRY(set_member(body, "device", json_sprintf("cuda:%d", device), error));
     for (size_t i = 0; i < settings->max_memory_count; i++)
         if (settings->max_memory[i].device == device)
@@ -67,7 +68,8 @@ static ldr_status set_gpus(json_t *body, const ldr_settings *settings, ldr_arena
                            ldr_error *error) {
     ldr_settings choice = *settings;
     bool one_rank = settings->rank >= 0 && settings->tp * settings->pp > 1;
-    if (!one_rank)
+    bool one_gpu = one_rank || settings->local_gpu;
+    if (!one_gpu)
         choice.tp = choice.pp = 1; /* the server picks its ranks' GPUs among all */
     ldr_budget *budgets;
     size_t count;
@@ -84,7 +86,7 @@ static ldr_status set_gpus(json_t *body, const ldr_settings *settings, ldr_arena
         if (json_array_set_new(gpus, ordinal, json_string(uuid.text)) != 0)
             return ldr_out_of_memory(error);
     }
-    return one_rank && budgets[0].device != LDR_HOST
+    return one_gpu && budgets[0].device != LDR_HOST
                ? narrow_to(budgets[0].device, settings, body, error)
                : LDR_OK;
 }
@@ -102,8 +104,6 @@ ldr_status ldr_attach_request_make(const char *path, const ldr_options *options,
     *request = (ldr_attach_request){.body = ldr_options_stated(options)};
     if (!request->body)
         return ldr_out_of_memory(error);
-    LDR_TRY(locate(path, arena, &request->path, error));
-    LDR_TRY(set_path(request, "path", request->path, arena, error));
     /* All but the caller's own are sent, so that a server refuses what it cannot do. */
     for (size_t i = 0; i < ldr_option_count; i++) {
         const ldr_option *option = &ldr_option_table[i];
@@ -112,6 +112,12 @@ ldr_status ldr_attach_request_make(const char *path, const ldr_options *options,
             json_object_del(request->body, option->key);
         else if (file)
             LDR_TRY(set_path(request, option->key, file, arena, error));
+    }
+    if (settings->name) {
+        LDR_TRY(set_member(request->body, "name", ldr_json_text(settings->name), error));
+    } else {
+        LDR_TRY(locate(path, arena, &request->path, error));
+        LDR_TRY(set_path(request, "path", request->path, arena, error));
     }
     LDR_TRY(set_rank(request->body, settings, error));
     return set_gpus(request->body, settings, arena, error);

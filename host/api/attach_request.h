@@ -7,7 +7,7 @@
 
 typedef struct ldr_attach_request {
     json_t *body;
-    const char *path; /* as given, or a hub name's folder */
+    const char *path; /* as given, or a hub name's folder; NULL with the `name` option */
     /* The current folder and a slash, if that was put before a relative path; else NULL. */
     const char *prefix;
 } ldr_attach_request;

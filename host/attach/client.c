@@ -68,13 +68,14 @@ static ldr_status connect_to_server(conversation *talk) {
     return fail_silent(talk);
 }
 
-static ldr_status send_request(conversation *talk, const json_t *request) {
-    char *body = json_dumps(request, JSON_COMPACT), *text = NULL;
+/* `request` may be NULL. */
+static ldr_status send_request(conversation *talk, const char *method, const char *target,
+                               const char *headers, const json_t *request) {
+    char *body = request ? json_dumps(request, JSON_COMPACT) : strdup(""), *text = NULL;
     int length = body ? asprintf(&text,
-                                 "POST " LDR_WIRE_ROUTE " HTTP/1.1\r\nHost: localhost\r\n"
-                                 "Connection: Upgrade\r\nUpgrade: " LDR_WIRE_PROTOCOL "\r\n"
+                                 "%s %s HTTP/1.1\r\nHost: localhost\r\n%s"
                                  "Content-Type: application/json\r\nContent-Length: %zu\r\n\r\n%s",
-                                 strlen(body), body)
+                                 method, target, headers, strlen(body), body)
                       : -1;
     free(body);
     if (length < 0)
@@ -122,7 +123,7 @@ static ldr_status take_message(conversation *talk, json_t *message) {
     ldr_wire_answer *answer = talk->answer;
     json_t *value;
     json_int_t done, total;
-    if (json_unpack(message, "{s[II]}", "progress", &done, &total) == 0) {
+    if (talk->progress && json_unpack(message, "{s[II]}", "progress", &done, &total) == 0) {
         talk->progress->done = (uint64_t)done;
         talk->progress->total = (uint64_t)total;
     }
@@ -137,31 +138,52 @@ static ldr_status take_message(conversation *talk, json_t *message) {
     return LDR_OK;
 }
 
-static ldr_status read_message(conversation *talk) {
+/* Drop *message after a failure too. */
+static ldr_status read_message(conversation *talk, json_t **message) {
     const char *line;
+    *message = NULL;
     LDR_TRY(read_line(talk, &line));
     errno = 0;
-    json_t *message = json_loads(line, JSON_ALLOW_NUL, NULL);
+    *message = json_loads(line, JSON_ALLOW_NUL, NULL);
     /* jansson can drop characters of a string, and go on, when an allocation fails. */
-    ldr_status status = errno == ENOMEM ? ldr_out_of_memory(talk->error)
-                        : !message      ? ldr_wire_malformed(talk->error, "answer")
-                                        : take_message(talk, message);
-    json_decref(message);
-    return status;
+    return errno == ENOMEM ? ldr_out_of_memory(talk->error)
+           : !*message     ? ldr_wire_malformed(talk->error, "answer")
+                           : take_message(talk, *message);
+}
+
+static ldr_status begin(conversation *talk, const char *method, const char *target,
+                        const char *headers, const json_t *request) {
+    *talk->answer = (ldr_wire_answer){.warnings = json_array()};
+    if (!talk->answer->warnings)
+        return ldr_out_of_memory(talk->error);
+    LDR_TRY(connect_to_server(talk));
+    LDR_TRY(send_request(talk, method, target, headers, request));
+    return skip_http_header(talk);
 }
 
 ldr_status ldr_wire_ask(const char *socket_path, const json_t *request, ldr_progress *progress,
                         ldr_wire_answer *answer, ldr_error *error) {
-    *answer = (ldr_wire_answer){.warnings = json_array()};
-    if (!answer->warnings)
-        return ldr_out_of_memory(error);
     conversation talk = {socket_path, progress, answer, error};
-    LDR_TRY(connect_to_server(&talk));
-    LDR_TRY(send_request(&talk, request));
-    LDR_TRY(skip_http_header(&talk));
-    while (!answer->weights)
-        LDR_TRY(read_message(&talk));
-    return LDR_OK;
+    ldr_status status = begin(&talk, "POST", LDR_WIRE_ROUTE,
+                              "Connection: Upgrade\r\nUpgrade: " LDR_WIRE_PROTOCOL "\r\n", request);
+    while (status == LDR_OK && !answer->weights) {
+        json_t *message;
+        status = read_message(&talk, &message);
+        json_decref(message);
+    }
+    return status;
+}
+
+ldr_status ldr_wire_call(const char *socket_path, const char *method, const char *target,
+                         json_t **result, ldr_error *error) {
+    ldr_wire_answer answer;
+    conversation talk = {socket_path, NULL, &answer, error};
+    *result = NULL;
+    ldr_status status = begin(&talk, method, target, "Connection: close\r\n", NULL);
+    if (status == LDR_OK)
+        status = read_message(&talk, result);
+    ldr_wire_answer_free(&answer);
+    return status;
 }
 
 void ldr_wire_answer_free(ldr_wire_answer *answer) {

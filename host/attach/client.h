@@ -18,4 +18,8 @@ ldr_status ldr_wire_ask(const char *socket_path, const json_t *request, ldr_prog
                         ldr_wire_answer *answer, ldr_error *error);
 void ldr_wire_answer_free(ldr_wire_answer *answer);
 
+/* One request without a body to the server's HTTP API. Drop *result after a failure too. */
+ldr_status ldr_wire_call(const char *socket_path, const char *method, const char *target,
+                         json_t **result, ldr_error *error);
+
 #endif

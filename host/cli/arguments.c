@@ -150,8 +150,14 @@ static int check_command(const cli_run *run) {
     return CLI_DONE;
 }
 
-static int check_operands(const cli_run *run) {
+static int check_operands(cli_run *run) {
     const cli_command *command = run->command;
+    const char *name = ldr_info_text(run->settings, "name", NULL);
+    if (name && (command->groups & CLI_LOADING)) {
+        if (run->operand_count > 0)
+            return cli_usage_error("--name stands in place of MODEL, so give only one of them");
+        run->operands[run->operand_count++] = name;
+    }
     if (run->operand_count < command->fewest)
         return cli_usage_error("an argument is missing; usage: loader %s %s", command->name,
                                command->operands);
@@ -175,7 +181,7 @@ static void print_warning(void *context, const char *message) {
 }
 
 int cli_prepare(cli_run *run) {
-    if (check_command(run) != CLI_DONE || check_operands(run) != CLI_DONE)
+    if (check_command(run) != CLI_DONE)
         return CLI_USAGE;
     ldr_error error;
     ldr_status status = ldr_options_new(&run->options, &error);
@@ -193,7 +199,7 @@ int cli_prepare(cli_run *run) {
     /* Only now, or the configuration's warnings would come twice. */
     ldr_options_on_warning(run->options, print_warning, NULL);
     cli_name_rank(ldr_info_int(run->settings, "rank", -1));
-    return CLI_DONE;
+    return check_operands(run);
 }
 
 void cli_release(cli_run *run) {

@@ -22,7 +22,8 @@ enum {
     CLI_EXPORT = 1 << 7,
     CLI_PLAN = 1 << 8,
     CLI_SUMMARY = 1 << 9,
-    CLI_SERVE = 1 << 10
+    CLI_SERVE = 1 << 10,
+    CLI_CLIENT = 1 << 11
 };
 
 typedef struct cli_flag {
@@ -85,6 +86,8 @@ int cli_plugins(const cli_run *run);
 int cli_plugins_new(const cli_run *run);
 int cli_plugins_check(const cli_run *run);
 int cli_serve(const cli_run *run);
+int cli_serve_list(const cli_run *run);
+int cli_serve_unload(const cli_run *run);
 int cli_load_through_server(const cli_run *run);
 int cli_export_through_server(const cli_run *run, const char *out);
 

@@ -24,6 +24,10 @@ const cli_command cli_commands[] = {
     {"serve", "", 0, 0, CLI_SERVE | CLI_PLUGINS | CLI_READING, cli_serve,
      "keep models resident for other processes",
      "--socket /tmp/loader.sock --root /models --max-memory 0=70GiB"},
+    {"serve list", "", 0, 0, CLI_CLIENT, cli_serve_list, "list a running server's models",
+     "--server /tmp/loader.sock"},
+    {"serve unload", "NAME", 1, 1, CLI_CLIENT, cli_serve_unload,
+     "have a running server let go of a model", "llama --server /tmp/loader.sock"},
     {0},
 };
 
@@ -51,7 +55,9 @@ const cli_flag cli_flags[] = {
     {"threads", "N", CLI_READING, "threads to use; default: by the usable cores", false},
     {"root", "DIR", CLI_READING, "read no model file outside DIR; repeatable", false},
     {"allow-overflow", NULL, CLI_LOADING, "only warn of values that a cast makes infinite", false},
-    {"server", "SOCKET", CLI_LOADING, "have a running `loader serve` do the load", false},
+    {"server", "SOCKET", CLI_LOADING | CLI_CLIENT,
+     "use the `loader serve` that runs at this socket", false},
+    {"name", "NAME", CLI_LOADING, "in place of MODEL: what that name holds on the server", false},
     {"profile", NULL, CLI_LOADING, "show each stage's time, and the bottleneck", true},
 
     {"out", "DIR", CLI_EXPORT, "where to write", true},
@@ -67,8 +73,9 @@ const cli_flag cli_flags[] = {
 
     {"socket", "PATH", CLI_SERVE, "the Unix socket to listen on", true},
     {"socket-mode", "MODE", CLI_SERVE, "who may connect (0600)", true},
-    {"metrics-listen", "[HOST:]PORT", CLI_SERVE, "serve /metrics and /healthz on TCP", true},
-    {"max-loads", "N", CLI_SERVE, "loads that run at once (4)", true},
+    {"metrics-listen", "[HOST:]PORT", CLI_SERVE, "serve /metrics, /healthz and /readyz on TCP",
+     true},
+    {"max-loads", "N", CLI_SERVE, "loads that run at once, and opens (4)", true},
     {"max-models", "N", CLI_SERVE, "names of models (256)", true},
     {"max-clients", "N", CLI_SERVE, "attached clients (1024)", true},
     {"max-connections", "N", CLI_SERVE, "other connections (256)", true},

@@ -9,7 +9,7 @@ static const struct {
     {CLI_MODEL | CLI_PLUGINS, "What to load"},
     {CLI_RANKS, "Parallel ranks"},
     {CLI_PLACING, "Where to put it"},
-    {CLI_READING | CLI_LOADING, "Reading"},
+    {CLI_READING | CLI_LOADING | CLI_CLIENT, "Reading"},
     {CLI_EXPORT, "Export"},
     {CLI_PLAN, "Plan"},
     {CLI_SUMMARY, "Summary"},

@@ -51,15 +51,23 @@ static cli_text dtype_name(const char *stored) {
     return name;
 }
 
-static cli_text tensors(const json_t *report) {
+cli_text cli_dtypes(const json_t *report, bool counted) {
     json_t *dtypes = json_object_get(report, "dtypes"), *count;
-    const char *dtype, *format = cli_text_at(report, "format");
+    const char *dtype;
     cli_text text = {""};
     json_object_foreach(dtypes, dtype, count) {
-        cli_append(&text, "%" JSON_INTEGER_FORMAT " %s, ", json_integer_value(count),
-                   dtype_name(dtype).text);
+        cli_append(&text, "%s", *text.text ? ", " : "");
+        if (counted)
+            cli_append(&text, "%" JSON_INTEGER_FORMAT " ", json_integer_value(count));
+        cli_append(&text, "%s", dtype_name(dtype).text);
     }
-    cli_append(&text, "%s%s layout", *text.text ? "" : "none, ", cli_text_at(report, "layout"));
+    return *text.text ? text : cli_format("none");
+}
+
+static cli_text tensors(const json_t *report) {
+    const char *format = cli_text_at(report, "format");
+    cli_text text = cli_dtypes(report, true);
+    cli_append(&text, ", %s layout", cli_text_at(report, "layout"));
     if (*format)
         cli_append(&text, ", from %s", format);
     return text;

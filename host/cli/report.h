@@ -21,6 +21,8 @@ const char *cli_text_at(const json_t *object, const char *key);
 
 /* Adds the rows that describe the model and its tensors to a table of two columns. */
 void cli_describe_model(const json_t *report, cli_table *table);
+/* "bf16, fp32", or with the numbers of tensors. */
+cli_text cli_dtypes(const json_t *report, bool counted);
 /* For an entry of a plan's "devices": "cuda:0", and "layers 0-23, embedding and head". */
 cli_text cli_device_name(const json_t *device);
 cli_text cli_device_contents(const json_t *report, const json_t *device);

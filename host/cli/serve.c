@@ -36,7 +36,8 @@ int cli_serve(const cli_run *run) {
 static ldr_weights *attach(const cli_run *run, ldr_error *error) {
     ldr_weights *weights = NULL;
     cli_progress_begin(run, "Loading");
-    ldr_attach(run->operands[0], run->options, cli_progress, NULL, &weights, error);
+    const char *path = ldr_info_text(run->settings, "name", NULL) ? NULL : run->operands[0];
+    ldr_attach(path, run->options, cli_progress, NULL, &weights, error);
     cli_progress_end();
     return weights;
 }

@@ -113,6 +113,10 @@ ldr_status ldr_settings_resolve(const ldr_options *options, const ldr_warnings *
         LDR_TRY(ldr_option_parse(statement->option, statement->value, arena, settings, error));
     }
     LDR_TRY(check_placement(options, settings, error));
+    if (settings->name && !settings->server)
+        return ldr_fail(error, LDR_ERROR_USAGE,
+                        "%s names a model that a server holds, so it needs --server SOCKET too",
+                        ldr_options_origin(options, "name"));
     LDR_TRY(check_ranks(options, settings, error));
     LDR_TRY(follow_launcher(options, settings, error));
     for (size_t i = 0; i < options->notes.count; i++)

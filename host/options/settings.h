@@ -56,6 +56,7 @@ typedef struct ldr_settings {
     int64_t context, batch; /* context is 0 if unset; batch is at least 1 */
     bool shareable;         /* memory that other processes can attach to */
     const char *server;
+    const char *name; /* of a model on that server, in place of a path */
 
     /* How to read it */
     ldr_io_mode io;

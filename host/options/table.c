@@ -59,6 +59,7 @@ const ldr_option ldr_option_table[] = {
     {OPTION(batch, COUNT, PLACEMENT), RANGE(1, INT32_MAX)},
     {OPTION(shareable, SWITCH, METHOD)},
     {OPTION(server, PATH, CALLER)},
+    {OPTION(name, NAME, CALLER)},
 
     {OPTION(io, CHOICE, METHOD), .choices = io_modes, .server_default = true},
     {OPTION(threads, COUNT, METHOD), RANGE(1, 1024), .server_default = true},

@@ -88,7 +88,7 @@ void admission_explain(const resident *model, ldr_error *error) {
         int64_t taken = held.kept.bytes[slot] + held.loading.bytes[slot];
         if (!model->recipe.devices[slot] || (taken == 0 && !policy->has_budgets))
             continue;
-        ldr_error_append(error, "\nOn the server's %s, attached, pinned or loading models hold %s",
+        ldr_error_append(error, ". On the server's %s, attached, pinned or loading models hold %s",
                          ldr_device_text(DEVICE_OF(slot)).text,
                          ldr_size_text((uint64_t)taken).text);
         if (policy->has_budgets)

@@ -19,6 +19,7 @@ entry *catalog_find(const server_state *server, const char *name) {
 
 static void free_entry(server_state *server, entry *named) {
     TAILQ_REMOVE(&server->entries, named, link);
+    recipe_free(&named->recipe);
     json_decref(named->warnings);
     json_decref(named->failure);
     free(named);
@@ -28,7 +29,7 @@ static ldr_status check_name(const char *name, ldr_error *error) {
     char printable[MAX_NAME_BYTES + 1];
     snprintf(printable, sizeof printable, "%s", name);
     ldr_make_printable(printable);
-    if (*name && !strchr(name, '\n') && ldr_equal(name, printable))
+    if (*name && ldr_equal(name, printable))
         return LDR_OK;
     return ldr_fail(error, LDR_ERROR_USAGE,
                     "a model's name must be 1 to %d bytes of UTF-8 without control characters",
@@ -139,6 +140,7 @@ void catalog_bind(entry *named, resident *model) {
     resident *replaced = named->resident;
     named->resident = model;
     named->automatic = false;
+    json_object_del(model->server->unready, named->name);
     take_names_off(model, true);
     if (replaced && replaced != model)
         resident_release_if_unused(replaced);
@@ -146,6 +148,7 @@ void catalog_bind(entry *named, resident *model) {
 
 void catalog_remove(server_state *server, entry *named) {
     resident *model = named->resident;
+    json_object_del(server->unready, named->name);
     free_entry(server, named);
     if (model)
         resident_release_if_unused(model);
@@ -167,4 +170,10 @@ bool catalog_is_pinned(const resident *model) {
             return true;
     }
     return false;
+}
+
+const recipe *catalog_recipe_of(const entry *named) {
+    if (!named->resident)
+        return NULL;
+    return named->recipe.path ? &named->recipe : &named->resident->recipe;
 }

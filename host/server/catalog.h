@@ -23,5 +23,8 @@ void catalog_forget(const resident *model);
 /* The first of a load's names, or NULL. */
 const char *catalog_name_of(const resident *model);
 bool catalog_is_pinned(const resident *model);
+/* What the name was asked to hold, which may be spelled otherwise than its load. NULL without one.
+ */
+const recipe *catalog_recipe_of(const entry *named);
 
 #endif

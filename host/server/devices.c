@@ -115,6 +115,9 @@ ldr_status choose_devices(const server_policy *policy, const json_t *client_gpus
                           bool *slots, ldr_error *error) {
     const char *device = json_string_value(json_object_get(options, "device"));
     const char *budgets = json_string_value(json_object_get(options, "max_memory"));
+    if (device && ldr_equal(device, "local"))
+        return ldr_fail(error, LDR_ERROR_USAGE,
+                        "the server has no local rank; name its GPU, as in cuda:0");
     device_list list = {0};
     LDR_TRY(budgets
                 ? translate(policy, client_gpus, budgets, &list, slots, error)

@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 /* This many connections past the limit are accepted, to be told so. Others wait to be accepted. */
@@ -13,6 +14,61 @@ enum { EXCESS_CONNECTIONS = 32 };
 /* A body of unstated length can only be refused at its end, which must come within this many times
  * the limit. */
 enum { DISCARD_FACTOR = 16 };
+
+/* A whole request, and a whole answer, may take this many times the idle timeout. */
+enum { DEADLINE_FACTOR = 2 };
+
+/* ---- Connections ---- */
+
+typedef struct peer {
+    LIST_ENTRY(peer) link;
+    int socket;
+    bool excess;
+    uint64_t deadline; /* by the loop's clock; 0 while it is the server's turn, and for a lease */
+} peer;
+
+/* NULL if there was no memory for it. */
+static peer *peer_of(struct MHD_Connection *connection) {
+    return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+}
+
+static void set_turn(const http_service *service, peer *client, bool clients_turn) {
+    uint64_t patience = (uint64_t)service->server->settings.idle_timeout * DEADLINE_FACTOR * 1000;
+    if (client)
+        client->deadline = clients_turn ? uv_now(&service->server->loop) + patience : 0;
+}
+
+void http_drop_slow_clients(http_service *service) {
+    peer *client;
+    LIST_FOREACH(client, &service->peers, link) {
+        if (client->deadline && client->deadline <= uv_now(&service->server->loop)) {
+            shutdown(client->socket, SHUT_RDWR);
+            client->deadline = 0;
+        }
+    }
+}
+
+static void on_connection(void *context, struct MHD_Connection *connection, void **peer_context,
+                          enum MHD_ConnectionNotificationCode event) {
+    http_service *service = context;
+    peer *client = *peer_context;
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
+        service->connections--;
+        if (client)
+            LIST_REMOVE(client, link);
+        free(client);
+        return;
+    }
+    service->connections++;
+    if (!(client = *peer_context = calloc(1, sizeof *client)))
+        return;
+    client->socket =
+        MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    client->excess =
+        service->connections > service->upgrades + service->server->settings.max_connections;
+    set_turn(service, client, true);
+    LIST_INSERT_HEAD(&service->peers, client, link);
+}
 
 /* ---- The loop ---- */
 
@@ -62,6 +118,7 @@ static void run_daemon(http_service *service) {
 static void give_response(exchange *call, unsigned status, struct MHD_Response *response) {
     call->status = status;
     call->response = response;
+    set_turn(call->service, peer_of(call->connection), !call->upgrading);
     if (call->suspended) {
         call->suspended = false;
         call->service->owed--;
@@ -142,8 +199,8 @@ static void check_header(exchange *call) {
     const char *length = MHD_lookup_connection_value(call->connection, MHD_HEADER_KIND,
                                                      MHD_HTTP_HEADER_CONTENT_LENGTH);
     /* An answer before the body also closes the connection. */
-    if (MHD_get_connection_info(call->connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)
-            ->socket_context)
+    const peer *client = peer_of(call->connection);
+    if (!client || client->excess)
         http_refuse(call, MHD_HTTP_SERVICE_UNAVAILABLE, LDR_ERROR_IO,
                     "the server is at its limit of %u connections; try again, or raise its "
                     "--max-connections",
@@ -167,6 +224,7 @@ static bool take_body(exchange *call, const char *bytes, size_t size) {
 static void route(exchange *call) {
     const server_state *server = call->service->server;
     call->routed = true;
+    set_turn(call->service, peer_of(call->connection), false);
     if (call->received > server->settings.max_request_bytes)
         refuse_size(call);
     else if (server->stopping)
@@ -206,29 +264,18 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
 
 static void on_request_ended(void *context, struct MHD_Connection *connection,
                              void **request_context, enum MHD_RequestTerminationCode why) {
-    (void)context, (void)connection, (void)why;
+    (void)context, (void)why;
     exchange *call = *request_context;
     if (!call)
         return;
     call->service->upgrades -= call->upgrading;
+    set_turn(call->service, peer_of(connection), !call->upgrading);
     if (call->response)
         MHD_destroy_response(call->response);
     json_decref(call->json);
     free(call->body.items);
     free(call);
     *request_context = NULL;
-}
-
-static void on_connection(void *context, struct MHD_Connection *connection, void **is_excess,
-                          enum MHD_ConnectionNotificationCode event) {
-    (void)connection;
-    http_service *service = context;
-    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
-        service->connections--;
-    } else if (++service->connections >
-               service->upgrades + service->server->settings.max_connections) {
-        *is_excess = service;
-    }
 }
 
 /* An escaped NUL would cut a name short, and so make it another's. */

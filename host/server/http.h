@@ -18,6 +18,7 @@ typedef struct http_service {
     uv_poll_t watcher;
     uv_timer_t timer;
     uv_idle_t again;
+    LIST_HEAD(, peer) peers;
     size_t connections; /* all, the upgraded ones too */
     size_t upgrades;
     size_t owed; /* exchanges that a route or a lease has not let go of */
@@ -47,6 +48,9 @@ struct exchange {
 ldr_status http_start(http_service *service, int listener, ldr_error *error);
 /* Accepts no more connections, and closes once every answer that is owed has been given. */
 void http_stop(http_service *service);
+
+/* Closes the connections that have taken too long over a request or an answer, however steadily. */
+void http_drop_slow_clients(http_service *service);
 
 /* A route calls one of these once, at once or later. The first two take over the body. */
 void http_reply(exchange *call, unsigned status, const char *type, char *body, size_t size);

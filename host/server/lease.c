@@ -19,6 +19,7 @@ typedef struct lease {
     server_state *server;
     int connection;
     pid_t process;
+    uint64_t started_at; /* by uv_hrtime */
     uv_poll_t watcher;
     uv_timer_t ticker;
     request *request;   /* while it waits */
@@ -32,6 +33,10 @@ typedef struct lease {
     json_t *warnings, *last_message;
     bool delivered;
 } lease;
+
+static double seconds_since(uint64_t start) {
+    return (double)(uv_hrtime() - start) * 1e-9;
+}
 
 static void on_ticker_closed(uv_handle_t *handle) {
     lease *self = handle->data;
@@ -50,6 +55,8 @@ static void release(lease *self) {
     resident *model = self->resident;
     TAILQ_REMOVE(&self->server->leases, self, link);
     if (model) {
+        server_log("process %d detached from %s after %.3f s", (int)self->process,
+                   resident_label(model), seconds_since(self->started_at));
         model->clients--;
         model->last_used = ++self->server->clock;
         resident_release_if_unused(model);
@@ -119,9 +126,13 @@ static void on_request_done(void *owner, const request *finished, const ldr_erro
         self->resident = finished->resident;
         self->resident->clients++;
         self->server->counters.attaches++;
+        const char *name =
+            finished->wanted_name ? finished->wanted_name : catalog_name_of(self->resident);
+        server_log("process %d attached to %s in %.3f s", (int)self->process,
+                   name ? name : resident_label(self->resident), seconds_since(self->started_at));
         self->last_message =
-            json_pack("{s{sO ss? sI sb}}", "server", "folder", finished->recipe.folder, "name",
-                      catalog_name_of(self->resident), "load", (json_int_t)self->resident->id,
+            json_pack("{s{sO sO ss? sI sb}}", "server", "path", finished->recipe.path, "folder",
+                      finished->recipe.folder, "name", name, "load", (json_int_t)self->resident->id,
                       "shared", !finished->started_load);
     }
     job_start(&self->job, &self->server->loop, answer, on_answered, self);
@@ -169,6 +180,7 @@ void lease_start(server_state *server, int connection, json_t *body, job_fn ende
     self->watcher.data = self->ticker.data = self;
     self->server = server;
     self->connection = connection;
+    self->started_at = uv_hrtime();
     self->ended = ended;
     self->context = context;
     prepare_connection(self);

@@ -74,15 +74,24 @@ static void write_memory(const server_state *server, FILE *out) {
 
 void write_metrics(const server_state *server, size_t connections, FILE *out) {
     const server_counters *counters = &server->counters;
-    size_t clients = 0;
+    size_t clients = 0, stalled = 0;
     const resident *model;
     TAILQ_FOREACH(model, &server->residents, link) {
         clients += model->clients;
+        stalled += model->job.stalled;
+    }
+    const request *opening;
+    TAILQ_FOREACH(opening, &server->openings, opening_link) {
+        stalled += opening->job.stalled;
     }
     write_models(server, out);
     write_memory(server, out);
     write_plain(out, "clients", "Attached clients.", clients);
     write_plain(out, "connections", "Connections to the socket, but for clients'.", connections);
+    write_plain(out, "stalled", "Opens and loads that make no progress.", stalled);
+    describe(out, "opens_total", "Requests by how opening their model ended.");
+    write_labelled(out, "opens_total", "result", "opened", counters->opens);
+    write_labelled(out, "opens_total", "result", "failed", counters->failed_opens);
     describe(out, "loads_total", "Loads by how they ended.");
     write_labelled(out, "loads_total", "result", "loaded", counters->loads);
     write_labelled(out, "loads_total", "result", "failed", counters->failed_loads);

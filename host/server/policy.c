@@ -2,6 +2,7 @@
 
 #include "host/base/text.h"
 #include "host/options/table.h"
+#include "host/server/state.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -12,6 +13,13 @@ int slot_of_report(const json_t *device) {
     const json_t *id = json_object_get(device, "id");
     json_int_t ordinal = json_is_integer(id) ? json_integer_value(id) : LDR_HOST;
     return ordinal < SERVER_MAX_GPUS ? SLOT_OF((int)ordinal) : -1;
+}
+
+void add_warning(void *warnings, const char *message) {
+    for (size_t i = 0; i < json_array_size(warnings); i++)
+        if (ldr_equal(json_string_value(json_array_get(warnings, i)), message))
+            return;
+    json_array_append_new(warnings, json_string(message));
 }
 
 ldr_status take_report(ldr_info *report, json_t **tree, ldr_error *error) {
@@ -110,19 +118,43 @@ static ldr_status read_devices(const ldr_options *options, server_policy *policy
     json_array_foreach(json_object_get(tree, "devices"), i, device) {
         int slot = slot_of_report(device);
         const char *uuid = json_string_value(json_object_get(device, "uuid"));
-        if (slot < 0)
+        if (slot < 0 || policy->allowed[slot])
             continue;
-        policy->allowed[slot] = true;
         policy->budgets.bytes[slot] = json_integer_value(json_object_get(device, "budget")) +
                                       json_integer_value(json_object_get(device, "reserve"));
         snprintf(policy->uuids[slot], sizeof policy->uuids[slot], "%s", uuid ? uuid : "");
+        policy->allowed[slot] = true;
+        server_log("using %s", ldr_device_text(DEVICE_OF(slot)).text);
     }
     json_decref(tree);
     return LDR_OK;
 }
 
+static bool has_gpu(const server_policy *policy) {
+    for (int slot = SLOT_OF(0); slot < SERVER_SLOTS; slot++)
+        if (policy->allowed[slot])
+            return true;
+    return false;
+}
+
+ldr_status policy_find_gpus(server_policy *policy, json_t *warnings, ldr_error *error) {
+    if (policy->restricted)
+        return LDR_OK;
+    ldr_options *options;
+    LDR_TRY(ldr_options_new(&options, error));
+    ldr_options_on_warning(options, add_warning, warnings);
+    /* Held throughout, so that no request sees only some of the GPUs. */
+    pthread_mutex_lock(&policy->finding);
+    ldr_status status = has_gpu(policy) ? LDR_OK : read_devices(options, policy, error);
+    pthread_mutex_unlock(&policy->finding);
+    ldr_options_free(options);
+    return status;
+}
+
 ldr_status policy_read(const ldr_options *options, server_policy *policy, ldr_error *error) {
-    *policy = (server_policy){.confinement = json_object(), .defaults = json_object()};
+    *policy = (server_policy){.confinement = json_object(),
+                              .defaults = json_object(),
+                              .finding = PTHREAD_MUTEX_INITIALIZER};
     if (!policy->confinement || !policy->defaults)
         return ldr_out_of_memory(error);
     json_t *stated = NULL;

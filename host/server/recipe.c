@@ -4,13 +4,6 @@
 #include "host/options/table.h"
 #include "host/server/devices.h"
 
-void add_warning(void *warnings, const char *message) {
-    for (size_t i = 0; i < json_array_size(warnings); i++)
-        if (ldr_equal(json_string_value(json_array_get(warnings, i)), message))
-            return;
-    json_array_append_new(warnings, json_string(message));
-}
-
 /* The library may read a text as the name of a file, and so too a configuration's own `config`. */
 static ldr_status check_config(const json_t *config, ldr_error *error) {
     if (!config || json_is_null(config) ||
@@ -50,7 +43,7 @@ static ldr_status expand_options(json_t *body, json_t *warnings, json_t **expand
         json_decref(given);
         return ldr_out_of_memory(error);
     }
-    json_object_del(given, "path");
+    json_object_del(given, json_object_get(given, "path") ? "path" : "name");
     json_object_del(given, "pinned");
     json_object_del(given, "gpus");
     ldr_options *options = NULL;
@@ -128,17 +121,99 @@ static ldr_status identify(recipe *self, const server_policy *policy, json_t *wa
     return LDR_OK;
 }
 
-ldr_status recipe_read(const server_policy *policy, json_t *body, json_t *warnings, recipe *result,
+/* True unless the request, or the client's own lack of one, rules out a GPU. */
+static bool may_use_gpu(const json_t *options, const json_t *client_gpus) {
+    const char *device = json_string_value(json_object_get(options, "device"));
+    return (!device || !ldr_equal(device, "cpu")) &&
+           (!client_gpus || json_array_size(client_gpus) > 0);
+}
+
+static ldr_status place_options(server_policy *policy, const json_t *client_gpus, json_t *warnings,
+                                recipe *self, ldr_error *error) {
+    bool wants_gpu = may_use_gpu(self->options, client_gpus);
+    if (wants_gpu)
+        LDR_TRY(policy_find_gpus(policy, warnings, error));
+    LDR_TRY(choose_devices(policy, client_gpus, self->options, self->devices, error));
+    /* Without a server this client would have had a GPU. */
+    if (wants_gpu && client_gpus && !policy->restricted && !may_use_gpu(self->options, NULL))
+        add_warning(warnings, "using host memory, because the server sees none of this process's "
+                              "GPUs; check its driver, its access to them and its "
+                              "CUDA_VISIBLE_DEVICES, or state --device cpu");
+    return LDR_OK;
+}
+
+ldr_status recipe_read(server_policy *policy, json_t *body, json_t *warnings, recipe *result,
                        ldr_error *error) {
     *result = (recipe){.path = json_incref(json_object_get(body, "path"))};
     LDR_TRY(expand_options(body, warnings, &result->options, error));
     LDR_TRY(check_options(result->options, error));
     LDR_TRY(add_defaults(policy, result->options, error));
-    LDR_TRY(choose_devices(policy, json_object_get(body, "gpus"), result->options, result->devices,
-                           error));
+    LDR_TRY(place_options(policy, json_object_get(body, "gpus"), warnings, result, error));
     result->allow_overflow = json_is_true(json_object_get(result->options, "allow_overflow"));
     result->states_budgets = json_object_get(result->options, "max_memory");
     return identify(result, policy, warnings, error);
+}
+
+/* ---- Attaching by name ---- */
+
+/* By what the name was asked to hold, or else by what its load turned out to be. */
+static bool holds(const char *key, const json_t *value, const recipe *held, const json_t *report) {
+    const ldr_option *option = ldr_option_find(key);
+    if (option->effect == LDR_EFFECT_PLACEMENT || option->effect == LDR_EFFECT_METHOD ||
+        json_equal(value, json_object_get(held->options, key)) ||
+        json_equal(value, json_object_get(report, key)))
+        return true;
+    if (ldr_equal(key, "rank")) { /* a replica's rank holds what the first replica's does */
+        const json_t *rank = json_object_get(report, "rank");
+        json_int_t ranks = json_integer_value(json_object_get(report, "tp")) *
+                           json_integer_value(json_object_get(report, "pp"));
+        return ranks <= 1 || (json_is_integer(rank) &&
+                              json_integer_value(value) % ranks == json_integer_value(rank));
+    }
+    const json_t *dtypes = json_object_get(report, "dtypes");
+    if (ldr_equal(key, "dtype") && json_object_size(dtypes) == 1)
+        for (const ldr_choice *choice = option->choices; choice->name; choice++)
+            if (ldr_equal(choice->name, json_string_value(value)))
+                return json_object_get(dtypes, ldr_dtype_of((ldr_dtype)choice->value)->name);
+    return false;
+}
+
+static ldr_status check_held(const server_policy *policy, const json_t *body, recipe *wish,
+                             const recipe *held, const json_t *report, ldr_error *error) {
+    const char *name = json_string_value(json_object_get(body, "name")), *key;
+    json_t *value;
+    LDR_TRY(check_options(wish->options, error));
+    json_object_foreach(wish->options, key, value) {
+        if (!holds(key, value, held, report))
+            return ldr_fail(error, LDR_ERROR_USAGE,
+                            "%s was not loaded with the %s that is asked for; `loader serve list` "
+                            "shows what it holds. Leave that setting out, or give the model's path",
+                            name, key);
+    }
+    if (!json_object_get(wish->options, "device") && !json_object_get(wish->options, "max_memory"))
+        return LDR_OK;
+    LDR_TRY(
+        choose_devices(policy, json_object_get(body, "gpus"), wish->options, wish->devices, error));
+    size_t i;
+    json_array_foreach(json_object_get(report, "devices"), i, value) {
+        int slot = slot_of_report(value);
+        if (json_integer_value(json_object_get(value, "tensors")) > 0 && !wish->devices[slot])
+            return ldr_fail(error, LDR_ERROR_DEVICE,
+                            "%s is on the server's %s, which is not among the devices that are "
+                            "asked for",
+                            name, ldr_device_text(DEVICE_OF(slot)).text);
+    }
+    return LDR_OK;
+}
+
+ldr_status recipe_check_held(const server_policy *policy, json_t *body, json_t *warnings,
+                             const recipe *held, const json_t *report, ldr_error *error) {
+    recipe wish = {0};
+    ldr_status status = expand_options(body, warnings, &wish.options, error);
+    if (status == LDR_OK)
+        status = check_held(policy, body, &wish, held, report, error);
+    recipe_free(&wish);
+    return status;
 }
 
 recipe recipe_copy(const recipe *original) {

@@ -18,8 +18,12 @@ typedef struct recipe {
 
 /* Checks the body and opens its model. `warnings` is a list to add to. Free the recipe after a
  * failure too. */
-ldr_status recipe_read(const server_policy *policy, json_t *body, json_t *warnings, recipe *result,
+ldr_status recipe_read(server_policy *policy, json_t *body, json_t *warnings, recipe *result,
                        ldr_error *error);
+/* For a body with a name in place of a path: fails if it states a setting that what the name holds
+ * does not have. `report` is that load's. It does not block. */
+ldr_status recipe_check_held(const server_policy *policy, json_t *body, json_t *warnings,
+                             const recipe *held, const json_t *report, ldr_error *error);
 recipe recipe_copy(const recipe *original);
 void recipe_free(recipe *self);
 
@@ -27,8 +31,5 @@ void recipe_free(recipe *self);
  * model adds to `warnings` for as long as it or its plan is used. */
 ldr_status recipe_open(const recipe *self, const server_policy *policy, const char *budgets,
                        json_t *warnings, ldr_model **model, ldr_error *error);
-
-/* Adds a text to a list that lacks it. Has the form of an ldr_warning_fn. */
-void add_warning(void *warnings, const char *message);
 
 #endif

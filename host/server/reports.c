@@ -79,10 +79,23 @@ static json_t *report_details(const entry *named) {
                                                  : json_object_get(model->report, "warnings")));
 }
 
+/* Enough to tell apart several loads of one path. */
+static json_t *report_contents(const recipe *asked, const json_t *load) {
+    static const char *const keys[] = {"plugin", "layout", "dtypes", "tp", "pp", "rank", "bytes"};
+    json_t *contents = json_pack("{sO?}", "lora", json_object_get(asked->options, "lora"));
+    for (size_t i = 0; contents && i < LDR_COUNT(keys); i++)
+        if (json_object_set(contents, keys[i], json_object_get(load, keys[i])) != 0) {
+            json_decref(contents);
+            return NULL;
+        }
+    return contents;
+}
+
 json_t *report_entry(const server_state *server, const entry *named, bool in_full) {
     const request *latest = latest_request(server, named);
     const resident *held = named->resident, *newest = latest ? latest->resident : held;
-    json_t *path = latest ? json_object_get(latest->body, "path") : held ? held->recipe.path : NULL;
+    const recipe *asked = catalog_recipe_of(named);
+    json_t *path = latest ? json_object_get(latest->body, "path") : asked ? asked->path : NULL;
     json_int_t done = newest ? (json_int_t)newest->done : 0;
     json_int_t total = newest ? (json_int_t)newest->total : 0;
     json_t *report = json_pack("{ss ss sO? so? sb sI sI s{sI sI} sO*}", "name", named->name,
@@ -91,8 +104,10 @@ json_t *report_entry(const server_state *server, const entry *named, bool in_ful
                                named->pinned, "clients", (json_int_t)(held ? held->clients : 0),
                                "allocated", allocated_by(held), "progress", "done", done, "total",
                                total, "error", latest ? NULL : named->failure);
-    if (in_full && held && held->state == RESIDENT_READY &&
-        json_object_update_new(report, report_details(named)) != 0) {
+    if (!held || held->state != RESIDENT_READY)
+        return report;
+    if (json_object_update_new(report, report_contents(asked, held->report)) != 0 ||
+        (in_full && json_object_update_new(report, report_details(named)) != 0)) {
         json_decref(report);
         return NULL;
     }

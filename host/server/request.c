@@ -1,5 +1,6 @@
 #include "host/server/request.h"
 
+#include "host/base/text.h"
 #include "host/server/catalog.h"
 #include "host/server/reports.h"
 #include "host/server/resident.h"
@@ -9,7 +10,14 @@
 /* A model whose files change between opening and placing is opened anew. */
 enum { MAX_REOPENINGS = 3 };
 
-static void start_opening(request *self);
+static void enqueue(request *self) {
+    self->queued = true;
+    server_wake(self->server);
+}
+
+static const char *path_of(const request *self) {
+    return json_string_value(json_object_get(self->body, "path"));
+}
 
 static void free_request(request *self) {
     json_decref(self->body);
@@ -32,8 +40,10 @@ static resident *finish(request *self, const ldr_error *error) {
     server_state *server = self->server;
     entry *named = self->entry;
     if (error && error->status != LDR_ERROR_CANCELLED && !server->stopping)
-        server_log("cannot load %s: %s",
-                   named ? named->name : json_string_value(json_object_get(self->body, "path")),
+        server_log("cannot %s %s: %s", self->wanted_name ? "attach to" : "load",
+                   named               ? named->name
+                   : self->wanted_name ? self->wanted_name
+                                       : path_of(self),
                    error->message);
     TAILQ_REMOVE(&server->requests, self, link);
     if (named)
@@ -50,6 +60,7 @@ static resident *finish(request *self, const ldr_error *error) {
     self->abandoned = true;
     if (!self->job.running)
         free_request(self);
+    server_wake(server);
     return model;
 }
 
@@ -78,6 +89,8 @@ static ldr_status take_name(request *self, ldr_error *error) {
     catalog_bind(named, self->resident);
     named->bound_at = self->arrived_at;
     named->pinned = self->pinned;
+    recipe_free(&named->recipe);
+    named->recipe = recipe_copy(&self->recipe);
     json_decref(named->warnings);
     named->warnings = json_incref(self->warnings);
     json_decref(named->failure);
@@ -147,11 +160,11 @@ static void conclude(request *self, const resident *model) {
                               self->recipe.allow_overflow && !model->recipe.allow_overflow;
     if (model->placement.changed && self->reopenings++ < MAX_REOPENINGS) {
         leave_load(self);
-        start_opening(self);
+        enqueue(self);
     } else if (strict_load_failed || (ready && !can_share(self, model))) {
         leave_load(self);
         self->needs_own_kind = true;
-        start_opening(self);
+        enqueue(self);
     } else if (ready) {
         succeed(self);
     } else {
@@ -167,6 +180,8 @@ void requests_conclude(resident *model) {
     }
 }
 
+/* ---- Opening ---- */
+
 static void open_model(void *context) {
     request *self = context;
     recipe_free(&self->recipe);
@@ -177,6 +192,10 @@ static void open_model(void *context) {
 
 static void on_opened(void *context) {
     request *self = context;
+    server_state *server = self->server;
+    TAILQ_REMOVE(&server->openings, self, opening_link);
+    ++*(self->error.status != LDR_OK ? &server->counters.failed_opens : &server->counters.opens);
+    server_wake(server);
     if (self->abandoned)
         free_request(self);
     else if (self->error.status != LDR_OK)
@@ -185,13 +204,80 @@ static void on_opened(void *context) {
         join_load(self);
 }
 
+static bool may_open(const request *self) {
+    size_t working = 0, stalled = 0, same_path = 0;
+    const request *other;
+    TAILQ_FOREACH(other, &self->server->openings, opening_link) {
+        ++*(other->job.stalled ? &stalled : &working);
+        same_path += ldr_equal(path_of(other), path_of(self));
+    }
+    return working < self->server->settings.max_loads && stalled < MAX_STALLED &&
+           same_path < MAX_JOBS_PER_PATH;
+}
+
 static void start_opening(request *self) {
+    self->queued = false;
+    TAILQ_INSERT_TAIL(&self->server->openings, self, opening_link);
     job_start(&self->job, &self->server->loop, open_model, on_opened, self);
 }
 
-static ldr_status check_request(const server_state *server, const json_t *body, ldr_error *error) {
+/* ---- Attaching by name, which reads no file ---- */
+
+static ldr_status take_named(request *self, const entry *named, ldr_error *error) {
+    resident *model = named ? named->resident : NULL;
+    if (!model && named && named->failure)
+        return ldr_fail(error,
+                        (ldr_status)json_integer_value(json_object_get(named->failure, "status")),
+                        "the server could not load %s: %s", named->name,
+                        json_string_value(json_object_get(named->failure, "message")));
+    if (!model)
+        return ldr_fail(error, LDR_ERROR_NOT_FOUND,
+                        "the server has no model named \"%s\"; `loader serve list` shows the names",
+                        self->wanted_name);
+    LDR_TRY(recipe_check_held(&self->server->policy, self->body, self->warnings,
+                              catalog_recipe_of(named), model->report, error));
+    if (named->warnings && json_array_extend(self->warnings, named->warnings) != 0)
+        return ldr_out_of_memory(error);
+    self->recipe = recipe_copy(catalog_recipe_of(named));
+    self->resident = model;
+    model->waiters++;
+    return LDR_OK;
+}
+
+/* A name that is being replaced still holds its old model. One that has none yet is waited for. */
+static void follow_name(request *self) {
+    const entry *named = catalog_find(self->server, self->wanted_name);
+    if (named && (named->resident ? named->resident->state != RESIDENT_READY : named->pending > 0))
+        return;
+    if (take_named(self, named, &self->error) == LDR_OK)
+        succeed(self);
+    else
+        finish(self, &self->error);
+}
+
+/* ---- The queue ---- */
+
+void requests_advance(server_state *server) {
+    request *self, *next;
+    TAILQ_FOREACH(self, &server->openings, opening_link) {
+        if (job_check(&self->job, OPEN_STALL_SECONDS))
+            server_log("opening %s takes long; other models go ahead", path_of(self));
+    }
+    for (self = TAILQ_FIRST(&server->requests); self; self = next) {
+        next = TAILQ_NEXT(self, link);
+        if (self->queued && self->wanted_name)
+            follow_name(self);
+        else if (self->queued && may_open(self))
+            start_opening(self);
+    }
+}
+
+static ldr_status check_request(const server_state *server, const json_t *body, bool by_name,
+                                ldr_error *error) {
     const json_t *pinned = json_object_get(body, "pinned");
-    if (json_string_length(json_object_get(body, "path")) == 0)
+    if (by_name && json_object_get(body, "path"))
+        return ldr_fail(error, LDR_ERROR_USAGE, "a request has a \"path\" or a \"name\", not both");
+    if (!by_name && json_string_length(json_object_get(body, "path")) == 0)
         return ldr_fail(error, LDR_ERROR_USAGE,
                         "a request must be an object with the model's \"path\"");
     if (pinned && !json_is_boolean(pinned))
@@ -210,7 +296,8 @@ static ldr_status check_request(const server_state *server, const json_t *body, 
 
 ldr_status request_start(server_state *server, const char *name, json_t *body, request_done_fn done,
                          void *owner, request **started, ldr_error *error) {
-    LDR_TRY(check_request(server, body, error));
+    const char *wanted_name = name ? NULL : json_string_value(json_object_get(body, "name"));
+    LDR_TRY(check_request(server, body, wanted_name, error));
     request *self = calloc(1, sizeof *self);
     if (!self)
         return ldr_out_of_memory(error);
@@ -226,12 +313,13 @@ ldr_status request_start(server_state *server, const char *name, json_t *body, r
         self->entry->pending++;
     self->server = server;
     self->body = json_incref(body);
+    self->wanted_name = wanted_name;
     self->pinned = json_is_true(json_object_get(body, "pinned"));
     self->arrived_at = ++server->clock;
     self->done = done;
     self->owner = owner;
     TAILQ_INSERT_TAIL(&server->requests, self, link);
-    start_opening(self);
+    enqueue(self);
     if (started)
         *started = self;
     return LDR_OK;

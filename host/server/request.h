@@ -13,6 +13,8 @@ void request_abandon(request *self, const ldr_error *error);
 /* Abandons the requests for a name, or all if it is NULL. */
 void requests_abandon(server_state *server, entry *named, const ldr_error *error);
 
+/* Lets queued requests open, as far as the limits allow, and answers those that wait for a name. */
+void requests_advance(server_state *server);
 /* Tells the requests that wait for a load that it is ready or has failed. */
 void requests_conclude(resident *model);
 

@@ -33,19 +33,6 @@ bool resident_is_exact(const resident *model) {
     return ldr_info_int(ldr_weights_info(model->weights), "overflowed", 0) == 0;
 }
 
-static size_t count_in_state(const server_state *server, resident_state state) {
-    size_t count = 0;
-    const resident *model;
-    TAILQ_FOREACH(model, &server->residents, link) {
-        count += model->state == state;
-    }
-    return count;
-}
-
-static size_t loads_under_way(const server_state *server) {
-    return count_in_state(server, RESIDENT_ADMITTED) + count_in_state(server, RESIDENT_LOADING);
-}
-
 /* ---- Freeing ---- */
 
 static void free_memory(void *context) {
@@ -107,6 +94,8 @@ static void fail(resident *model) {
 
 static bool note_progress(void *context, uint64_t done, uint64_t total) {
     resident *model = context;
+    if (done != model->done)
+        job_note_progress(&model->job);
     model->total = total;
     model->done = done;
     return !model->cancelled;
@@ -194,20 +183,58 @@ static void start_placing(resident *model) {
     job_start(&model->job, &server->loop, place, on_placed, model);
 }
 
+/* ---- The queue ---- */
+
+static bool storage_hangs_under(const resident *model) {
+    size_t stalled = 0;
+    const resident *other;
+    TAILQ_FOREACH(other, &model->server->residents, link) {
+        stalled += other->job.stalled && json_equal(other->recipe.path, model->recipe.path);
+    }
+    return stalled >= MAX_JOBS_PER_PATH;
+}
+
+/* Stalled jobs are in none of the other counts. A stalled placement that ends after all cannot take
+ * another's room: admission checks it against what is held by then. */
+typedef struct activity {
+    size_t placing, loading, stalled;
+    bool freeing;
+} activity;
+
+static activity check_activity(server_state *server) {
+    activity now = {0};
+    resident *model;
+    TAILQ_FOREACH(model, &server->residents, link) {
+        bool placing = model->state == RESIDENT_PLACING;
+        if (job_check(&model->job, placing ? OPEN_STALL_SECONDS : LOAD_STALL_SECONDS))
+            server_log("%s makes no progress; other models go ahead", resident_label(model));
+        /* Memory that is counted as free must be so. Closing a plan's files may hang. */
+        if (model->state == RESIDENT_FREEING && model->weights)
+            now.freeing = true;
+        else if (model->job.stalled)
+            now.stalled++;
+        else if (placing)
+            now.placing++;
+        else
+            now.loading += model->state == RESIDENT_ADMITTED || model->state == RESIDENT_LOADING;
+    }
+    return now;
+}
+
 void residents_advance(server_state *server) {
-    if (count_in_state(server, RESIDENT_FREEING) > 0)
+    activity now = check_activity(server);
+    if (now.freeing)
         return;
     resident *model, *next_in_queue = NULL;
     TAILQ_FOREACH(model, &server->residents, link) {
-        if (model->state == RESIDENT_QUEUED && !next_in_queue)
+        if (model->state == RESIDENT_QUEUED && !next_in_queue && !storage_hangs_under(model))
             next_in_queue = model;
         if (model->state == RESIDENT_ADMITTED) {
             model->state = RESIDENT_LOADING;
             job_start(&model->job, &server->loop, load, on_loaded, model);
         }
     }
-    if (next_in_queue && count_in_state(server, RESIDENT_PLACING) == 0 &&
-        loads_under_way(server) <
-            (next_in_queue->waits_for_others ? 1 : server->settings.max_loads))
+    if (next_in_queue && now.placing == 0 && now.stalled < MAX_STALLED &&
+        now.loading < (next_in_queue->waits_for_others ? 1 : server->settings.max_loads))
         start_placing(next_in_queue);
 }

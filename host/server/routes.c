@@ -33,13 +33,29 @@ static json_t *parse_body(exchange *call) {
 static entry *find_entry(exchange *call) {
     entry *named = catalog_find(server_of(call), name_in(call));
     if (!named)
-        http_refuse(call, 0, LDR_ERROR_NOT_FOUND,
-                    "there is no model named \"%s\"; GET /v1/models lists them", name_in(call));
+        http_refuse(
+            call, 0, LDR_ERROR_NOT_FOUND,
+            "there is no model named \"%s\"; GET /v1/models and `loader serve list` show the names",
+            name_in(call));
     return named;
 }
 
 static void get_health(exchange *call) {
     http_reply_json(call, 200, json_pack("{ss ss}", "status", "ok", "version", ldr_version()));
+}
+
+static void get_readiness(exchange *call) {
+    const server_state *server = server_of(call);
+    json_t *waiting = json_object(), *unused;
+    const char *name;
+    json_object_foreach(server->unready, name, unused) {
+        const entry *named = catalog_find(server, name);
+        json_object_set_new(waiting, name, json_string(named ? entry_state(named) : "failed"));
+    }
+    bool ready = json_object_size(server->unready) == 0;
+    http_reply_json(
+        call, ready ? 200 : MHD_HTTP_SERVICE_UNAVAILABLE,
+        json_pack("{ss so}", "status", ready ? "ready" : "waiting", "preloads", waiting));
 }
 
 static void get_metrics(exchange *call) {
@@ -77,6 +93,7 @@ static void on_put_done(void *owner, const request *finished, const ldr_error *e
     /* It shows the outcome of this request, whatever others for the name are under way. */
     entry outcome = {.resident = finished->resident,
                      .pinned = finished->entry->pinned,
+                     .recipe = finished->recipe,
                      .warnings = finished->warnings};
     memcpy(outcome.name, finished->entry->name, sizeof outcome.name);
     http_reply_json(call, 200, report_entry(server_of(call), &outcome, true));
@@ -169,6 +186,7 @@ static const struct route {
     bool monitoring; /* served on the TCP port too */
 } routes[] = {
     {"GET", "/healthz", get_health, true},
+    {"GET", "/readyz", get_readiness, true},
     {"GET", "/metrics", get_metrics, true},
     {"GET", "/v1/models", get_models, false},
     {"GET", MODEL_PATH, get_model, false},
@@ -197,7 +215,7 @@ static void dispatch(exchange *call, bool only_monitoring) {
     }
     if (!allowed[0]) {
         http_refuse(call, 0, LDR_ERROR_NOT_FOUND, "there is no route %.200s%s", call->path,
-                    only_monitoring ? "; this port serves /metrics and /healthz" : "");
+                    only_monitoring ? "; this port serves /metrics, /healthz and /readyz" : "");
         return;
     }
     http_refuse(call, MHD_HTTP_METHOD_NOT_ALLOWED, LDR_ERROR_USAGE, "%.200s takes %s", call->path,

@@ -5,10 +5,12 @@
 #include "host/server/lease.h"
 #include "host/server/listen.h"
 #include "host/server/request.h"
+#include "host/server/resident.h"
 
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/resource.h>
+
+enum { PULSE_MILLISECONDS = 500 };
 
 static const int stop_signals[] = {SIGTERM, SIGINT};
 
@@ -20,10 +22,24 @@ typedef struct daemon_state {
     struct stat socket_file;
 } daemon_state;
 
+static void on_pulse(uv_timer_t *pulse) {
+    daemon_state *self = pulse->data;
+    requests_advance(&self->server);
+    residents_advance(&self->server);
+    http_drop_slow_clients(&self->api);
+    http_drop_slow_clients(&self->monitoring);
+}
+
+void server_wake(server_state *server) {
+    if (!server->stopping)
+        uv_timer_start(&server->pulse, on_pulse, 0, PULSE_MILLISECONDS);
+}
+
 /* Everything winds down by itself, and the loop then ends. A second signal ends the process. */
 static void stop(daemon_state *self) {
     server_state *server = &self->server;
     server->stopping = true;
+    uv_close((uv_handle_t *)&server->pulse, NULL);
     for (size_t i = 0; i < self->signal_count; i++)
         uv_close((uv_handle_t *)&self->signals[i], NULL);
     listen_remove(server->settings.socket, &self->socket_file);
@@ -79,6 +95,8 @@ static ldr_status preload(server_state *server, ldr_error *error) {
     const char *name;
     json_t *body;
     json_object_foreach(server->settings.preload, name, body) {
+        if (json_object_set_new(server->unready, name, json_null()) != 0)
+            return ldr_out_of_memory(error);
         ldr_status status = request_start(server, name, body, NULL, NULL, NULL, error);
         if (status != LDR_OK) {
             ldr_error_prepend(error, "loader.serve.preload.%s: ", name);
@@ -105,7 +123,11 @@ static ldr_status serve(daemon_state *self, ldr_error *error) {
     TAILQ_INIT(&server->residents);
     TAILQ_INIT(&server->entries);
     TAILQ_INIT(&server->requests);
+    TAILQ_INIT(&server->openings);
     TAILQ_INIT(&server->leases);
+    uv_timer_init(&server->loop, &server->pulse);
+    server->pulse.data = self;
+    server_wake(server);
     ldr_status status = start(self, error);
     if (status != LDR_OK)
         stop(self);
@@ -115,12 +137,6 @@ static ldr_status serve(daemon_state *self, ldr_error *error) {
 }
 
 static void prepare_process(void) {
-    /* Each client and each resident model takes a descriptor. */
-    struct rlimit files;
-    if (getrlimit(RLIMIT_NOFILE, &files) == 0) {
-        files.rlim_cur = files.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &files);
-    }
     /* A launcher that started the server did not make it a rank of its clients' models. */
     static const char *const launcher_variables[] = {
         "RANK",     "WORLD_SIZE", "LOCAL_RANK",   "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE",
@@ -138,7 +154,9 @@ ldr_status server_run(const ldr_options *options, json_t *stated, ldr_error *err
     if (status == LDR_OK)
         status = policy_read(options, &self->server.policy, error);
     if (status == LDR_OK)
-        status = serve(self, error);
+        status =
+            (self->server.unready = json_object()) ? serve(self, error) : ldr_out_of_memory(error);
+    json_decref(self->server.unready);
     policy_free(&self->server.policy);
     free(self);
     return status;

@@ -10,4 +10,8 @@
  * read. */
 ldr_status server_run(const ldr_options *options, json_t *stated, ldr_error *error);
 
+/* These ask the server that runs at `socket`. Drop *answer after a failure too. */
+ldr_status server_list(const char *socket, json_t **answer, ldr_error *error);
+ldr_status server_unload(const char *socket, const char *name, json_t **answer, ldr_error *error);
+
 #endif

@@ -1,5 +1,5 @@
-/* What the server holds. Only the loop's thread changes it. A job reads the policy, which never
- * changes, and the fields of its owner that are marked as its own. */
+/* What the server holds. Only the loop's thread changes it. A job uses the policy, which guards
+ * itself, and the fields of its owner that are marked as its own. */
 #ifndef LDR_SERVER_STATE_H
 #define LDR_SERVER_STATE_H
 
@@ -11,6 +11,10 @@
 #include <sys/queue.h>
 
 typedef struct server_state server_state;
+
+/* A stalled job gives up its turn, so that storage which hangs under one model holds up no other.
+ * It keeps its thread, and so there are limits: for one path, and for all. */
+enum { OPEN_STALL_SECONDS = 2, LOAD_STALL_SECONDS = 5, MAX_JOBS_PER_PATH = 4, MAX_STALLED = 32 };
 
 typedef enum resident_state {
     RESIDENT_QUEUED,   /* waits for its turn to be placed */
@@ -55,6 +59,7 @@ typedef struct entry {
     bool pinned;
     size_t pending;    /* requests under way */
     uint64_t bound_at; /* when the request that it follows arrived */
+    recipe recipe;     /* of that request; empty for an automatic name */
     json_t *warnings;
     json_t *failure; /* of the last request, if no one waited to be told */
 } entry;
@@ -66,9 +71,11 @@ typedef void (*request_done_fn)(void *owner, const request *finished, const ldr_
 
 /* A wish for a model, from a PUT, a preload or a client that attaches. */
 struct request {
-    TAILQ_ENTRY(request) link;
+    TAILQ_ENTRY(request) link, opening_link;
     server_state *server;
-    entry *entry; /* NULL for a client that attaches */
+    entry *entry;            /* NULL for a client that attaches */
+    const char *wanted_name; /* in the body of a client that attaches by name; else NULL */
+    bool queued;             /* it waits for its turn to open, or for that name to be ready */
     bool pinned;
     uint64_t arrived_at;
     request_done_fn done;
@@ -89,6 +96,7 @@ struct request {
 
 typedef struct server_counters {
     uint64_t loads, failed_loads, cancelled_loads, refusals, evictions, attaches, bytes_read;
+    uint64_t opens, failed_opens;
     double load_seconds;
 } server_counters;
 
@@ -99,7 +107,10 @@ struct server_state {
     TAILQ_HEAD(, resident) residents;
     TAILQ_HEAD(, entry) entries;
     TAILQ_HEAD(, request) requests;
+    TAILQ_HEAD(, request) openings; /* those with a job running, abandoned ones too */
     TAILQ_HEAD(, lease) leases;
+    uv_timer_t pulse;   /* starts what is queued, and looks for what has stalled */
+    json_t *unready;    /* as keys, the preloads that have not yet been ready */
     footprint released; /* all that was ever freed */
     uint64_t clock;     /* counts events, to order them */
     uint64_t last_id;
@@ -107,7 +118,10 @@ struct server_state {
     bool stopping;
 };
 
-/* Writes one line to stderr, whatever the names in it hold. */
+/* Has the loop look at the queues as soon as it is free. */
+void server_wake(server_state *server);
+
+/* Writes the time and one line to stderr, whatever the names in it hold. */
 void server_log(const char *format, ...) LDR_PRINTF(1);
 
 #endif

@@ -16,6 +16,7 @@ _loader() {
     --format) words="safetensors paddle" ;;
     --plugin) words=$("$program" plugins 2>/dev/null | sed -n 's/^\([a-z0-9][^ ]*\) .*/\1/p') ;;
     plugins) words="new check" ;;
+    serve) words="list unload" ;;
     esac
     if [[ $current == -* ]]; then
         words=$("$program" ${command:+"$command"} --help | sed -n 's/^  \(--[a-z0-9-]*\).*/\1/p')

@@ -29,5 +29,10 @@ done
 _arguments $options '1: :->command' '*: :->operand' && return
 case $state in
   command) _alternative "commands:command:(${(u)commands})" 'files:model:_files' ;;
-  operand) if [[ $words[CURRENT-1] == plugins ]]; then compadd new check; else _files; fi ;;
+  operand)
+    case $words[CURRENT-1] in
+      plugins) compadd new check ;;
+      serve) compadd list unload ;;
+      *) _files ;;
+    esac ;;
 esac

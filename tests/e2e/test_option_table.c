@@ -35,12 +35,7 @@ static samples samples_of(const ldr_option *option) {
 
 static void write_model_and_adapter(void) {
     write_small_model("model", 1);
-    write_text("adapter/adapter_config.json",
-               "{\"peft_type\": \"LORA\", \"r\": 1, \"lora_alpha\": 2}");
-    const test_tensor factors[] = {
-        {"base_model.model.model.layers.0.mlp.up_proj.lora_A.weight", LDR_F32, 2, {1, 40}, NULL},
-        {"base_model.model.model.layers.0.mlp.up_proj.lora_B.weight", LDR_F32, 2, {72, 1}, NULL}};
-    ck_assert(write_safetensors("adapter/adapter_model.safetensors", factors, 2, 1));
+    write_small_adapter("adapter");
 }
 
 static const char *content_of(const char *stated) {
@@ -111,7 +106,9 @@ START_TEST(a_request_has_all_but_the_callers_options_with_absolute_paths) {
     const ldr_option *option = &ldr_option_table[_i];
     write_model_and_adapter();
     const char *value = option->file_offset ? "./mine" : samples_of(option).values[0];
-    const char *needs = ldr_equal(option->key, "batch") ? "context=8 " : "";
+    const char *needs = ldr_equal(option->key, "batch")  ? "context=8 "
+                        : ldr_equal(option->key, "name") ? "server=socket "
+                                                         : "";
     ldr_options *options = options_of(text_of("%sdevice=cpu %s=%s", needs, option->key, value));
     ldr_arena arena = {0};
     ldr_settings settings;
@@ -119,7 +116,8 @@ START_TEST(a_request_has_all_but_the_callers_options_with_absolute_paths) {
     assert_ok(ldr_settings_resolve(options, NULL, &arena, &settings, &test_error));
     assert_ok(ldr_attach_request_make("model", options, &settings, &arena, &request, &test_error));
     const json_t *sent = json_object_get(request.body, option->key);
-    ck_assert_int_eq(sent != NULL, option->effect != LDR_EFFECT_CALLER);
+    /* The name is sent in place of the path. */
+    ck_assert_int_eq(sent != NULL, option->effect != LDR_EFFECT_CALLER || settings.name);
     char folder[4096];
     if (sent && (option->kind == LDR_OPTION_PATH || option->file_offset))
         ck_assert_str_eq(json_string_value(sent),

@@ -323,7 +323,7 @@ START_TEST(the_description_matches_the_routes) {
             count++;
         }
     }
-    ck_assert_int_eq(count, 9);
+    ck_assert_int_eq(count, 10);
     json_decref(description);
     stop_server(server);
 }

@@ -111,11 +111,62 @@ START_TEST(an_export_does_not_need_enough_gpus) {
 }
 END_TEST
 
+START_TEST(a_driver_that_comes_up_after_the_server_is_found) {
+    simulate_gpus("256MiB,256MiB");
+    write_small_model("m", 1);
+    const char *down = text_of("%s/down", getenv("LOADER_SIMULATED_STATE"));
+    write_text(down, "");
+    pid_t server = start_server("");
+    ck_assert_int_eq(remove(down), 0);
+    ck_assert_int_eq(metric("memory_bytes{device=\"cuda:0\"}"), -1);
+    ldr_weights *weights = attach("m", "tp=2");
+    ck_assert_int_eq(device_of(weights), 0);
+    ck_assert_int_gt(metric("memory_bytes{device=\"cuda:1\"}"), 0);
+    ck_assert(digest_of(weights) == expected_digest("m", "tp=2 device=cpu"));
+    ldr_weights_free(weights);
+    stop_server(server);
+}
+END_TEST
+
+START_TEST(clients_hear_of_a_server_without_their_gpus) {
+    simulate_gpus("256MiB");
+    write_small_model("m", 1);
+    setenv("LOADER_SIMULATED_FAIL", "cuInit:1+", 1);
+    pid_t server = start_server("");
+    unsetenv("LOADER_SIMULATED_FAIL");
+    command_result result = run_command("loader m --server socket");
+    ck_assert_int_eq(result.status, 0);
+    assert_contains(result.err, "the server sees none of this process's GPUs");
+    assert_contains(result.err, "cannot start CUDA");
+    assert_contains(text_in(put_model("m", "m", ""), "warnings.0"), "using host memory");
+    ck_assert_str_eq(run_command("loader m --server socket --device cpu").err, "");
+    ck_assert_int_eq(run_command("loader m --server socket --device cuda").status, 1);
+    stop_server(server);
+}
+END_TEST
+
+START_TEST(a_name_on_another_device_than_stated_is_refused) {
+    simulate_gpus("256MiB,256MiB");
+    write_small_model("m", 1);
+    pid_t server = start_server("");
+    ck_assert_int_eq(put_model("m", "m", "\"device\": \"cuda:1\"").status, 200);
+    ldr_weights *weights;
+    assert_fails(try_attach(NULL, "name=m device=cpu", &weights), LDR_ERROR_DEVICE, "cuda:1");
+    weights = attach(NULL, "name=m device=cuda");
+    ck_assert_int_eq(device_of(weights), 1);
+    ldr_weights_free(weights);
+    stop_server(server);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
     if (!can_simulate_gpus())
         skip_program("this build has no CUDA, and so no simulated driver");
     tcase_add_test(tests, a_client_names_gpus_by_its_own_ordinals);
     tcase_add_test(tests, a_launchers_rank_gets_its_local_gpu);
+    tcase_add_test(tests, a_driver_that_comes_up_after_the_server_is_found);
+    tcase_add_test(tests, clients_hear_of_a_server_without_their_gpus);
+    tcase_add_test(tests, a_name_on_another_device_than_stated_is_refused);
     tcase_add_test(tests, a_server_keeps_to_its_devices);
     tcase_add_test(tests, free_memory_decides_without_budgets);
     tcase_add_test(tests, an_export_does_not_need_enough_gpus);

@@ -57,6 +57,8 @@ __attribute__((constructor)) static void read_settings(void) {
     READ_SETTING(refuse_direct_read);
     READ_SETTING(failing_allocation);
     READ_SETTING(disk_bytes);
+    READ_SETTING(hanging_open);
+    READ_SETTING(hanging_bytes);
 }
 
 static bool inject(bool due) {
@@ -79,9 +81,16 @@ static bool is_below_here(int descriptor, char path[PATH_MAX]) {
     return getcwd(here, sizeof here) && strncmp(path, here, strlen(here)) == 0;
 }
 
+static void hang(void) {
+    while (access("hold", F_OK) == 0)
+        usleep(10000);
+}
+
 EXPORTED ssize_t pread(int descriptor, void *buffer, size_t size, off_t offset) {
     char path[PATH_MAX];
     long number = is_below_here(descriptor, path) ? ++faults.reads : -1;
+    if (faults.hanging_bytes && (long)size >= faults.hanging_bytes && strstr(path, "hung"))
+        hang();
     if (faults.read_microseconds)
         usleep((useconds_t)faults.read_microseconds);
     if (inject(number == faults.failing_read))
@@ -104,6 +113,9 @@ EXPORTED int open(const char *path, int flags, ...) {
     mode_t mode =
         (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(arguments, mode_t) : 0;
     va_end(arguments);
+    static atomic_long hung_opens;
+    if (faults.hanging_open && strstr(path, "hung") && ++hung_opens >= faults.hanging_open)
+        hang();
     if (inject(faults.refuse_direct_open && (flags & O_DIRECT)))
         return fail_with(EINVAL);
     return REAL(open)(path, flags, mode);

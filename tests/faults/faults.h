@@ -18,6 +18,10 @@ typedef struct fault_settings {
     atomic_long failing_allocation; /* this malloc, calloc, realloc, mmap or new thread fails */
     atomic_long disk_bytes;         /* writes to files give ENOSPC past this many bytes in all */
 
+    /* These wait for as long as a file named "hold" exists, on files with "hung" in their paths. */
+    atomic_long hanging_open;  /* this open of such a file, and all later ones */
+    atomic_long hanging_bytes; /* reads of at least this size */
+
     /* What has happened so far. A preloaded library also writes FAULT_NOTICE to stderr when it
      * injects a counted fault. */
     atomic_long reads, allocations, written_bytes, live_allocations, injected;

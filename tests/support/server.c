@@ -202,3 +202,12 @@ void write_sparse_model(const char *file, uint64_t bytes) {
     write_bytes(file, start, 8 + HEADER);
     ck_assert_int_eq(truncate(file, (off_t)(8 + HEADER + bytes)), 0);
 }
+
+void write_small_adapter(const char *folder) {
+    write_text(text_of("%s/adapter_config.json", folder),
+               "{\"peft_type\": \"LORA\", \"r\": 1, \"lora_alpha\": 2}");
+    const test_tensor factors[] = {
+        {"base_model.model.model.layers.0.mlp.up_proj.lora_A.weight", LDR_F32, 2, {1, 40}, NULL},
+        {"base_model.model.model.layers.0.mlp.up_proj.lora_B.weight", LDR_F32, 2, {72, 1}, NULL}};
+    ck_assert(write_safetensors(text_of("%s/adapter_model.safetensors", folder), factors, 2, 1));
+}

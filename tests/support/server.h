@@ -59,6 +59,8 @@ uint64_t expected_digest(const char *path, const char *options);
 
 /* A small model in which the seed decides every value. */
 void write_small_model(const char *folder, uint64_t seed);
+/* A LoRA that fits it. */
+void write_small_adapter(const char *folder);
 /* Zeros in a sparse file, which loads raw and takes long enough to be interrupted. */
 void write_sparse_model(const char *file, uint64_t bytes);
 
