@@ -88,7 +88,7 @@ bool ldr_torch_is_tensor(const ldr_pickled *value) {
 typedef struct rebuild_call {
     const char *kind; /* NULL if the wrappers hold no tensor */
     const ldr_pickled *arguments;
-    bool frozen;
+    bool frozen, distributed;
 } rebuild_call;
 
 /* The innermost call, inside any parameter or subclass. */
@@ -108,6 +108,8 @@ static rebuild_call unwrap(const ldr_pickled *value) {
             call.frozen = ldr_pickled_is(second, LDR_PICKLED_BOOL) && !second->integer;
             value = first;
         } else if (first && ldr_starts_with(call.kind, "from_type")) {
+            const char *type = ldr_pickled_name(second);
+            call.distributed |= type && ldr_starts_with(type, "torch.distributed.");
             call.kind = rebuild_kind(first);
             call.arguments = ldr_pickled_at(call.arguments, 2);
             value = NULL;
@@ -142,6 +144,8 @@ static bool has_pending_operation(const rebuild_call *call) {
     return ldr_pickled_is(flags, LDR_PICKLED_DICT) && flags->count > 0;
 }
 
+static const char DISTRIBUTED[] = "one rank's part of a distributed tensor, as FSDP saves it";
+
 static const char *unsupported(const rebuild_call *call) {
     static const struct {
         const char *kind, *description;
@@ -150,9 +154,11 @@ static const char *unsupported(const rebuild_call *call) {
         {"sparse", "a sparse tensor"},
         {"meta_tensor", "a tensor on the meta device, which has no data"},
         {"nested_tensor", "a nested tensor"},
-        {"wrapper_subclass", "a tensor subclass, such as a quantised or distributed tensor"},
+        {"wrapper_subclass", "a tensor subclass, such as a quantised tensor"},
     };
     ldr_torch_storage storage;
+    if (call->distributed && call->kind && ldr_starts_with(call->kind, "wrapper_subclass"))
+        return DISTRIBUTED;
     for (size_t i = 0; call->kind && i < LDR_COUNT(kinds); i++)
         if (ldr_starts_with(call->kind, kinds[i].kind))
             return kinds[i].description;
@@ -205,9 +211,10 @@ ldr_status ldr_torch_tensor_read(ldr_torch_file *file, const ldr_pickled *value,
     rebuild_call call = unwrap(value);
     const char *kind = unsupported(&call);
     if (kind)
-        return ldr_fail(error, LDR_ERROR_MODEL,
-                        "%s: %s is %s. That is not supported: save it as a plain dense tensor",
-                        path, name, kind);
+        return ldr_fail(error, LDR_ERROR_MODEL, "%s: %s is %s. That is not supported: %s", path,
+                        name, kind,
+                        kind == DISTRIBUTED ? "save the model's full state dict instead"
+                                            : "save it as a plain dense tensor");
     if (!read_view(&call, &storage, tensor))
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "%s is damaged: %s needs a storage, an offset, and at most %d sizes with "
