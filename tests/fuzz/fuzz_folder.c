@@ -15,7 +15,8 @@ static void open_adapter(ldr_files *files, const char *folder) {
         REQUIRE(!change->a == !change->b && isfinite(change->scale));
         used += !!change->a + !!change->b + !!change->magnitude + !!change->replacement;
     }
-    REQUIRE(status != LDR_OK || used == adapter.checkpoint.tensors.count);
+    /* Spare copies, and factors that the configuration does not target, stay unused. */
+    REQUIRE(status != LDR_OK || (used > 0 && used <= adapter.checkpoint.tensors.count));
     ldr_adapter_close(&adapter);
 }
 

@@ -64,6 +64,8 @@ static void write_adapter(void) {
     WRITE("adapted/adapter_config.json",
           "{\"peft_type\":\"LORA\",\"r\":2,\"lora_alpha\":3,\"use_dora\":true,\"use_rslora\":false,"
           "\"init_lora_weights\":\"gaussian\",\"bias\":\"all\",\"modules_to_save\":[\"norm\"],"
+          "\"target_modules\":[\"q_proj\",\"model.embed_tokens\"],\"exclude_modules\":\".*k_proj\","
+          "\"layers_to_transform\":[0],\"layers_pattern\":[\"layers\"],"
           "\"rank_pattern\":{\"embed_.*\":1},\"alpha_pattern\":{\"\\\\d\\\\..*q_proj\":0.5}}");
 }
 

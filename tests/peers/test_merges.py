@@ -1,5 +1,7 @@
 """Adapters that peft wrote, merged by the loader and by peft."""
 
+import json
+
 import peft
 import pytest
 import torch
@@ -84,8 +86,36 @@ def test_a_merge_is_pefts(loader, name, tmp_path):
     torch.testing.assert_close(joined, whole, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("saved", [None, ENDS])
 @pytest.mark.parametrize("kind", ["llama", "llama-tied"])
-def test_an_adapter_with_more_tokens(loader, kind, tmp_path):
-    model = adapted(kind, LINEAR, tmp_path, vocabulary=107)
+def test_an_adapter_with_more_tokens(loader, kind, saved, tmp_path):
+    model = adapted(kind, LINEAR | {"modules_to_save": saved}, tmp_path, vocabulary=107)
     merged = assert_runs_alike(merge(loader, tmp_path, "out", "--layout=hf"), model)
     assert merged.config.vocab_size == 107
+
+
+EDITS = {
+    "fewer-names": {"target_modules": ["q_proj", "proj"]},
+    "expression": {"target_modules": r".*\.1\.mlp\.up_proj|q_proj"},
+    "excluded-names": {"exclude_modules": ["0.self_attn.q_proj", "mlp.up_proj"]},
+    "excluded-expression": {"exclude_modules": r".*\.[01]\..*"},
+    "one-layer": {"layers_to_transform": 1},
+    "layers-and-a-full-name": {
+        "target_modules": ["q_proj", "model.layers.1.mlp.up_proj"],
+        "layers_to_transform": [0, 2],
+        "layers_pattern": ["h", "layers"],
+    },
+    "names-as-patterns": {
+        "alpha_pattern": {"^layers.0.mlp.up_proj": 1, "1.mlp.up.proj": 2, r"mlp\.up_proj": 3}
+    },
+}
+
+
+@pytest.mark.parametrize("name", EDITS)
+def test_an_edited_configuration_is_read_as_peft_reads_it(loader, name, tmp_path):
+    adapted("llama", {"target_modules": ["q_proj", "up_proj"]}, tmp_path)
+    path = tmp_path / "adapter" / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | EDITS[name]))
+    base = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    model = peft.PeftModel.from_pretrained(base, tmp_path / "adapter").eval()
+    assert_runs_alike(merge(loader, tmp_path, "out", "--layout=hf"), model)

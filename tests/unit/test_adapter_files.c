@@ -54,6 +54,95 @@ START_TEST(takes_the_first_pattern_that_matches_a_whole_ending) {
 }
 END_TEST
 
+/* The expected values are those of Python's re.match(r"(.*\.)?(KEY)$", path), key by key. */
+START_TEST(a_name_in_a_pattern_is_a_regular_expression_too) {
+    assert_ok(OPEN_WITH("\"r\": 1, \"lora_alpha\": 9, \"alpha_pattern\": {\"^b.q\": 1, "
+                        "\"a\\\\.q\": 2, \"c.[qk]\": 3, \"c.q\": 4, \"m.a.q\": 5, \"a.q\": 6, "
+                        "\"k\": 7, \".*\\\\.k\": 8}",
+                        FACTORS("b.q", 1), FACTORS("m.b.q", 1), FACTORS("m.a.q", 1),
+                        FACTORS("m.a_q", 1), FACTORS("n.a_q", 1), FACTORS("m.c.q", 1),
+                        FACTORS("m.ba.q", 1), FACTORS("m.k", 1)));
+    const char *modules[] = {"b.q", "m.b.q", "m.a.q", "m.a_q", "n.a_q", "m.c.q", "m.ba.q", "m.k"};
+    const float alphas[] = {1, 9, 2, 5, 6, 3, 9, 7};
+    for (size_t i = 0; i < LDR_COUNT(modules); i++)
+        ck_assert_float_eq(change_of(text_of("%s.weight", modules[i]))->scale, alphas[i]);
+}
+END_TEST
+
+/* Only what must be tried one by one counts against the limit of 10,000. */
+START_TEST(takes_a_pattern_for_each_of_many_modules) {
+    ldr_pattern_table table = {0};
+    for (int i = 0; i < 30000; i++)
+        assert_ok(ldr_pattern_table_add(
+            &table, text_of("layers.%d.experts.%d.up", i / 300, i % 300), i, &test_error));
+    ck_assert_uint_eq(table.outlines.count + table.expressions.count, 2 * 3);
+    double value = -1;
+    assert_ok(ldr_pattern_table_find(&table, "m.layers.41.experts.7.up", &value, &test_error));
+    ck_assert(value == 41 * 300 + 7);
+    ldr_pattern_table_free(&table);
+}
+END_TEST
+
+/* Of the modules m.h.0.q, m.h.0.k, m.h.1.q and head, those that peft gives factors. */
+static const char *const targetings[][2] = {
+    {"\"target_modules\": [\"q\", \"k\", \"head\"]", "0.q 0.k 1.q head"},
+    {"\"target_modules\": [\"q\", \"ead\"]", "0.q 1.q"},
+    {"\"target_modules\": \"m.*0.*|head\"", "0.q 0.k head"},
+    {"\"target_modules\": \"all-linear\", \"exclude_modules\": [\"1.q\"]", "0.q 0.k head"},
+    {"\"target_modules\": [\"q\", \"k\"], \"exclude_modules\": \".*q\"", "0.k"},
+    {"\"target_modules\": [\"q\", \"head\"], \"modules_to_save\": [\"h.1\"]", "0.q head"},
+    {"\"target_modules\": [\"q\", \"k\"], \"layers_to_transform\": 1", "1.q"},
+    {"\"target_modules\": [\"q\", \"k\"], \"layers_to_transform\": []", "0.q 0.k 1.q"},
+    {"\"target_modules\": [\"q\", \"m.h.1.q\", \"head\"], \"layers_to_transform\": [0], "
+     "\"layers_pattern\": [\"blocks\", \"h\"]",
+     "0.q 1.q head"},
+};
+
+#define FOUR_MODULES \
+    FACTORS("m.h.0.q", 8), FACTORS("m.h.0.k", 8), FACTORS("m.h.1.q", 8), FACTORS("head", 8)
+
+START_TEST(merges_only_what_the_configuration_targets) {
+    assert_ok(OPEN_WITH(targetings[_i][0], FOUR_MODULES));
+    const char *merged = "";
+    for (size_t i = 0; i < opened_adapter.changes.count; i++) {
+        const char *name = opened_adapter.changes.items[i].name;
+        name += name[0] == 'm' ? strlen("m.h.") : 0;
+        merged = text_of("%s %.*s", merged, (int)(strlen(name) - strlen(".weight")), name);
+    }
+    ck_assert_str_eq(merged + 1, targetings[_i][1]);
+    if (opened_adapter.changes.count == 4)
+        ck_assert_str_eq(last_warning, "");
+    else
+        assert_contains(last_warning, "As in peft, those are not merged");
+}
+END_TEST
+
+START_TEST(says_when_the_targets_are_of_no_use) {
+    assert_fails(OPEN_WITH("\"target_modules\": [\"v\"]", FOUR_MODULES), LDR_ERROR_MODEL,
+                 "leaves out 4 of the 4 modules");
+    assert_ok(OPEN_WITH("\"target_modules\": \"(?a)\\\\N{DIGIT ONE}\"", FOUR_MODULES));
+    assert_contains(last_warning, "all of the adapter is merged");
+    ck_assert_uint_eq(opened_adapter.changes.count, 4);
+    assert_ok(OPEN_WITH("\"target_modules\": \"m.q\"", FACTORS("m._orig_mod.q", 8)));
+    ck_assert_str_eq(last_warning, "");
+}
+END_TEST
+
+START_TEST(takes_the_trained_one_of_three_copies) {
+    const char *saves = "\"modules_to_save\": [\"head\"]";
+    assert_ok(OPEN_WITH(saves, MATRIX("head.modules_to_save.weight", 5, 3),
+                        MATRIX("head.original_module.weight", 5, 3), MATRIX("head.weight", 5, 3)));
+    ck_assert_uint_eq(opened_adapter.changes.count, 1);
+    ck_assert_str_eq(change_of("head.weight")->replacement->name, "base_model.model.head.weight");
+    ck_assert(change_of("head.weight")->replacement_is_trained);
+    assert_ok(OPEN_WITH(saves, MATRIX("head.original_module.weight", 5, 3),
+                        MATRIX("head.modules_to_save.default.weight", 5, 3)));
+    assert_contains(change_of("head.weight")->replacement->name, "modules_to_save");
+    assert_fails(OPEN_WITH(saves, MATRIX("head.original_module.weight", 5, 3)), LDR_ERROR_MODEL,
+                 "trained copy of it is missing");
+}
+END_TEST
+
 START_TEST(sorts_every_tensor_into_a_change) {
     assert_ok(OPEN_WITH("\"r\": 2, \"use_dora\": true, \"bias\": \"all\","
                         "\"modules_to_save\": [\"head\"]",
@@ -136,6 +225,12 @@ END_TEST
 void add_tests(TCase *tests) {
     tcase_add_test(tests, computes_the_scale);
     tcase_add_test(tests, takes_the_first_pattern_that_matches_a_whole_ending);
+    tcase_add_test(tests, a_name_in_a_pattern_is_a_regular_expression_too);
+    tcase_add_test(tests, takes_a_pattern_for_each_of_many_modules);
+    tcase_add_loop_test(tests, merges_only_what_the_configuration_targets, 0,
+                        LDR_COUNT(targetings));
+    tcase_add_test(tests, says_when_the_targets_are_of_no_use);
+    tcase_add_test(tests, takes_the_trained_one_of_three_copies);
     tcase_add_test(tests, sorts_every_tensor_into_a_change);
     tcase_add_test(tests, reads_a_pickled_adapter);
     tcase_add_test(tests, refuses_what_a_plain_merge_would_get_wrong);

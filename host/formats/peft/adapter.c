@@ -2,12 +2,16 @@
 
 #include "host/base/text.h"
 #include "host/formats/json_text.h"
+#include "host/formats/limits.h"
 #include "host/formats/peft/config.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
-typedef enum role { FACTOR_A, FACTOR_B, MAGNITUDE, REPLACEMENT } role;
+/* Once tokens are added, peft stores a module of modules_to_save three times: under the name that
+ * it loads, as a COPY of that, and as the ORIGINAL that was there before training. */
+typedef enum role { FACTOR_A, FACTOR_B, MAGNITUDE, REPLACEMENT, COPY, ORIGINAL, ROLES } role;
 
 typedef struct key_suffix {
     const char *text;
@@ -31,8 +35,12 @@ static const key_suffix suffixes[] = {
     {".lora_magnitude_vector.default.weight", MAGNITUDE, false, "weight"},
     {".base_layer.weight", REPLACEMENT, false, "weight"},
     {".base_layer.bias", REPLACEMENT, false, "bias"},
-    {".modules_to_save.weight", REPLACEMENT, false, "weight"},
-    {".modules_to_save.bias", REPLACEMENT, false, "bias"},
+    {".modules_to_save.weight", COPY, false, "weight"},
+    {".modules_to_save.bias", COPY, false, "bias"},
+    {".modules_to_save.default.weight", COPY, false, "weight"},
+    {".modules_to_save.default.bias", COPY, false, "bias"},
+    {".original_module.weight", ORIGINAL, false, "weight"},
+    {".original_module.bias", ORIGINAL, false, "bias"},
     {".weight", REPLACEMENT, false, "weight"},
     {".bias", REPLACEMENT, false, "bias"},
     {".scale", REPLACEMENT, false, "scale"},
@@ -41,6 +49,7 @@ static const key_suffix suffixes[] = {
 typedef struct draft {
     ldr_lora_delta change;
     const char *module;
+    const ldr_stored *copy, *original;
     bool a_of_embedding, b_of_embedding;
 } draft;
 
@@ -50,6 +59,8 @@ typedef struct adapter_reader {
     draft *drafts; /* room for one per tensor, so they never move */
     size_t count;
     ldr_map by_name;
+    const char *first_untargeted;
+    size_t updates, untargeted;
 } adapter_reader;
 
 static ldr_status split_key(ldr_arena *arena, const ldr_stored *tensor, const char **module,
@@ -93,7 +104,8 @@ static ldr_status assign_tensor(adapter_reader *reader, const ldr_stored *tensor
     if (!target)
         return ldr_out_of_memory(error);
     ldr_lora_delta *change = &target->change;
-    const ldr_stored **slots[] = {&change->a, &change->b, &change->magnitude, &change->replacement};
+    const ldr_stored **slots[ROLES] = {&change->a,           &change->b,    &change->magnitude,
+                                       &change->replacement, &target->copy, &target->original};
     if (*slots[suffix->role])
         return ldr_fail(error, LDR_ERROR_MODEL, "%s: %s and %s state the same part of %s twice",
                         tensor->file, (*slots[suffix->role])->name, tensor->name, change->name);
@@ -109,7 +121,7 @@ static ldr_status assign_tensor(adapter_reader *reader, const ldr_stored *tensor
     *slots[suffix->role] = tensor;
     target->a_of_embedding |= suffix->of_embedding && suffix->role == FACTOR_A;
     target->b_of_embedding |= suffix->of_embedding && suffix->role == FACTOR_B;
-    if (suffix->role == REPLACEMENT)
+    if (suffix->role == REPLACEMENT || suffix->role == COPY)
         change->replacement_is_trained =
             ldr_lora_config_saves(&reader->config, module) ||
             (reader->config.trains_biases && ldr_equal(suffix->changes, "bias"));
@@ -158,7 +170,52 @@ static ldr_status finish_update(const ldr_lora_config *config, draft *update, ld
     return check_magnitude(config, update, error);
 }
 
-static ldr_status collect_changes(adapter_reader *reader, ldr_adapter *adapter, ldr_error *error) {
+static ldr_status choose_replacement(draft *update, ldr_error *error) {
+    if (!update->change.replacement)
+        update->change.replacement = update->copy;
+    if (update->change.replacement || !update->original)
+        return LDR_OK;
+    return ldr_fail(error, LDR_ERROR_MODEL, "%s holds %s, but the trained copy of it is missing",
+                    update->original->file, update->original->name);
+}
+
+static ldr_status drop_if_untargeted(adapter_reader *reader, const ldr_targets *targets,
+                                     draft *update, ldr_error *error) {
+    ldr_lora_delta *change = &update->change;
+    ldr_targeting verdict;
+    if (!change->a && !change->b && !change->magnitude)
+        return LDR_OK;
+    reader->updates++;
+    LDR_TRY(ldr_targets_judge(targets, update->module, &verdict, error));
+    if (verdict != LDR_NOT_TARGETED)
+        return LDR_OK;
+    change->a = change->b = change->magnitude = NULL;
+    if (reader->untargeted++ == 0)
+        reader->first_untargeted = update->module;
+    return LDR_OK;
+}
+
+static ldr_status report_untargeted(const adapter_reader *reader, const ldr_adapter *adapter,
+                                    const ldr_warnings *warnings, ldr_error *error) {
+    if (reader->untargeted == 0)
+        return LDR_OK;
+    ldr_error text;
+    ldr_error_set(&text, LDR_OK,
+                  "%s: target_modules, exclude_modules, layers_to_transform or modules_to_save "
+                  "leaves out %zu of the %zu modules that have factors, such as %s",
+                  reader->config.path, reader->untargeted, reader->updates,
+                  reader->first_untargeted);
+    if (adapter->changes.count == 0)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s. So the adapter would change nothing: its two files may not belong "
+                        "together",
+                        text.message);
+    ldr_warn(warnings, "%s. As in peft, those are not merged", text.message);
+    return LDR_OK;
+}
+
+static ldr_status collect_changes(adapter_reader *reader, ldr_adapter *adapter,
+                                  const ldr_warnings *warnings, ldr_error *error) {
     ldr_checkpoint *checkpoint = reader->checkpoint;
     if (checkpoint->tensors.count == 0)
         return ldr_fail(error, LDR_ERROR_MODEL,
@@ -171,11 +228,15 @@ static ldr_status collect_changes(adapter_reader *reader, ldr_adapter *adapter, 
     for (size_t i = 0; i < checkpoint->tensors.count; i++)
         LDR_TRY(assign_tensor(reader, &checkpoint->tensors.items[i], error));
     for (size_t i = 0; i < reader->count; i++) {
-        LDR_TRY(finish_update(&reader->config, &reader->drafts[i], error));
-        if (!LDR_PUSH(&adapter->changes, reader->drafts[i].change))
+        draft *update = &reader->drafts[i];
+        LDR_TRY(choose_replacement(update, error));
+        LDR_TRY(drop_if_untargeted(reader, &adapter->targets, update, error));
+        LDR_TRY(finish_update(&reader->config, update, error));
+        bool changes = update->change.a || update->change.replacement;
+        if (changes && !LDR_PUSH(&adapter->changes, update->change))
             return ldr_out_of_memory(error);
     }
-    return LDR_OK;
+    return report_untargeted(reader, adapter, warnings, error);
 }
 
 static ldr_status add_tensors(ldr_checkpoint *checkpoint, ldr_add_file_fn *add_file,
@@ -227,13 +288,28 @@ ldr_status ldr_adapter_read(ldr_adapter *adapter, ldr_add_file_fn *add_file,
     if (status == LDR_OK)
         status = add_tensors(checkpoint, add_file, warnings, error);
     if (status == LDR_OK)
-        status = collect_changes(&reader, adapter, error);
+        status = ldr_targets_read(checkpoint->config, warnings, &adapter->targets, error);
+    if (status == LDR_OK)
+        status = collect_changes(&reader, adapter, warnings, error);
     ldr_map_free(&reader.by_name);
     ldr_lora_config_free(&reader.config);
     return status;
 }
 
+ldr_status ldr_adapter_promises(const ldr_adapter *adapter, const char *name, bool *promised,
+                                ldr_error *error) {
+    char module[LDR_MAX_STORED_NAME_BYTES + 1];
+    ldr_targeting verdict = LDR_TARGET_UNKNOWN;
+    if (ldr_ends_with(name, ".weight")) {
+        snprintf(module, sizeof module, "%.*s", (int)(strlen(name) - strlen(".weight")), name);
+        LDR_TRY(ldr_targets_judge(&adapter->targets, module, &verdict, error));
+    }
+    *promised = verdict == LDR_TARGETED;
+    return LDR_OK;
+}
+
 void ldr_adapter_close(ldr_adapter *adapter) {
+    ldr_targets_free(&adapter->targets);
     ldr_checkpoint_close(&adapter->checkpoint);
     free(adapter->changes.items);
     *adapter = (ldr_adapter){0};

@@ -3,6 +3,7 @@
 #define LDR_FORMATS_PEFT_ADAPTER_H
 
 #include "host/formats/checkpoint.h"
+#include "host/formats/peft/targets.h"
 
 /* All that an adapter does to one tensor. The reader has checked that a and b come as a pair of
  * float matrices of the configured rank; the planner checks them against the model. */
@@ -20,12 +21,18 @@ typedef struct ldr_lora_delta {
 typedef struct ldr_adapter {
     ldr_checkpoint checkpoint; /* its tensors, and adapter_config.json as the configuration */
     LDR_LIST(ldr_lora_delta) changes;
+    ldr_targets targets;
 } ldr_adapter;
 
-/* Every stored tensor ends up in a change, or this fails. Close it after a failure too. */
+/* Every stored tensor that peft would use ends up in a change, or this fails. Close it after a
+ * failure too. */
 ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
                             ldr_adapter *adapter, ldr_error *error);
 void ldr_adapter_close(ldr_adapter *adapter);
+
+/* Whether the configuration promises factors for a matrix of the model, by its hf name. */
+ldr_status ldr_adapter_promises(const ldr_adapter *adapter, const char *name, bool *promised,
+                                ldr_error *error);
 
 /* ---- For host/checkpoint, which finds the files and knows their formats ---- */
 

@@ -3,23 +3,10 @@
 #include "host/base/text.h"
 #include "host/formats/json_text.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-
 #include <math.h>
-#include <pcre2.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <strings.h>
 
 #define MERGE_WITH_PEFT "Merge it with peft's merge_and_unload(), and load the result"
-
-enum { MAX_PATTERNS = 10000, MAX_MATCH_STEPS = 100000 };
-
-struct ldr_module_pattern {
-    const char *text;
-    pcre2_code *code;
-    double value;
-};
 
 /* As Python sees truth. */
 static bool is_set(const json_t *value) {
@@ -131,25 +118,11 @@ static ldr_status read_number(const char *path, const char *key, const json_t *v
                     is_rank ? "a whole number above 0" : "a finite number");
 }
 
-/* peft's own expression, which matches the end of the path from its start or a dot. */
-static ldr_status compile_pattern(const char *path, const char *key,
-                                  struct ldr_module_pattern *pattern, ldr_error *error) {
-    char *whole;
-    int failure;
-    PCRE2_SIZE position;
-    if (asprintf(&whole, "(*LIMIT_MATCH=%d)(.*\\.)?(%s)$", MAX_MATCH_STEPS, pattern->text) < 0)
-        return ldr_out_of_memory(error);
-    pattern->code = pcre2_compile((PCRE2_SPTR)whole, PCRE2_ZERO_TERMINATED,
-                                  PCRE2_ANCHORED | PCRE2_UTF, &failure, &position, NULL);
-    free(whole);
-    if (pattern->code)
-        return LDR_OK;
-    if (failure == PCRE2_ERROR_HEAP_FAILED)
-        return ldr_out_of_memory(error);
-    PCRE2_UCHAR reason[128];
-    pcre2_get_error_message(failure, reason, sizeof reason);
-    return ldr_fail(error, LDR_ERROR_MODEL, "%s: \"%s\" in %s is not a regular expression: %s",
-                    path, pattern->text, key, (const char *)reason);
+static ldr_status name_setting(const char *path, const ldr_module_setting *setting,
+                               ldr_status status, ldr_error *error) {
+    if (status == LDR_ERROR_MODEL)
+        ldr_error_prepend(error, "%s: %s: ", path, setting->patterns_key);
+    return status;
 }
 
 static ldr_status read_setting(const char *path, json_t *root, const char *key, bool is_rank,
@@ -160,16 +133,14 @@ static ldr_status read_setting(const char *path, json_t *root, const char *key, 
     setting->fallback = 8; /* peft's default for both */
     if (value)
         LDR_TRY(read_number(path, key, value, is_rank, &setting->fallback, error));
-    if ((is_set(patterns) && !json_is_object(patterns)) ||
-        json_object_size(patterns) > MAX_PATTERNS)
-        return ldr_fail(error, LDR_ERROR_MODEL, "%s: %s must be an object of at most %d patterns",
-                        path, setting->patterns_key, MAX_PATTERNS);
+    if (is_set(patterns) && !json_is_object(patterns))
+        return ldr_fail(error, LDR_ERROR_MODEL, "%s: %s must be an object of patterns and numbers",
+                        path, setting->patterns_key);
     json_object_foreach(patterns, text, value) {
-        if (!LDR_PUSH(&setting->patterns, (struct ldr_module_pattern){.text = text}))
-            return ldr_out_of_memory(error);
-        struct ldr_module_pattern *pattern = &setting->patterns.items[setting->patterns.count - 1];
-        LDR_TRY(read_number(path, setting->patterns_key, value, is_rank, &pattern->value, error));
-        LDR_TRY(compile_pattern(path, setting->patterns_key, pattern, error));
+        double number;
+        LDR_TRY(read_number(path, setting->patterns_key, value, is_rank, &number, error));
+        ldr_status status = ldr_pattern_table_add(&setting->patterns, text, number, error);
+        LDR_TRY(name_setting(path, setting, status, error));
     }
     return LDR_OK;
 }
@@ -192,39 +163,17 @@ ldr_status ldr_lora_config_read(const char *path, json_t *root, ldr_lora_config 
     return read_setting(path, root, "lora_alpha", false, &config->alpha, error);
 }
 
-static void free_setting(ldr_module_setting *setting) {
-    for (size_t i = 0; i < setting->patterns.count; i++)
-        pcre2_code_free(setting->patterns.items[i].code);
-    free(setting->patterns.items);
-}
-
 void ldr_lora_config_free(ldr_lora_config *config) {
-    free_setting(&config->rank);
-    free_setting(&config->alpha);
+    ldr_pattern_table_free(&config->rank.patterns);
+    ldr_pattern_table_free(&config->alpha.patterns);
     *config = (ldr_lora_config){0};
 }
 
 static ldr_status look_up(const char *path, const ldr_module_setting *setting, const char *module,
                           double *value, ldr_error *error) {
-    const struct ldr_module_pattern *pattern = NULL;
-    int result = PCRE2_ERROR_NOMATCH;
-    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
-    if (!match)
-        return ldr_out_of_memory(error);
-    for (size_t i = 0; i < setting->patterns.count && result == PCRE2_ERROR_NOMATCH; i++) {
-        pattern = &setting->patterns.items[i];
-        result = pcre2_match(pattern->code, (PCRE2_SPTR)module, strlen(module), 0, 0, match, NULL);
-    }
-    pcre2_match_data_free(match);
-    *value = result >= 0 ? pattern->value : setting->fallback;
-    if (result >= 0 || result == PCRE2_ERROR_NOMATCH)
-        return LDR_OK;
-    if (result == PCRE2_ERROR_NOMEMORY)
-        return ldr_out_of_memory(error);
-    return ldr_fail(error, LDR_ERROR_MODEL,
-                    "%s: matching \"%s\" in %s against %s passes the limit of %d steps. Simplify "
-                    "the pattern",
-                    path, pattern->text, setting->patterns_key, module, MAX_MATCH_STEPS);
+    *value = setting->fallback;
+    ldr_status status = ldr_pattern_table_find(&setting->patterns, module, value, error);
+    return name_setting(path, setting, status, error);
 }
 
 ldr_status ldr_lora_config_scale(const ldr_lora_config *config, const char *module, int64_t *rank,

@@ -2,14 +2,14 @@
 #ifndef LDR_FORMATS_PEFT_CONFIG_H
 #define LDR_FORMATS_PEFT_CONFIG_H
 
-#include "host/base/list.h"
+#include "host/formats/peft/patterns.h"
 #include "host/json/hjson.h"
 
 /* A number, and the patterns of module paths that override it. */
 typedef struct ldr_module_setting {
     const char *patterns_key;
     double fallback;
-    LDR_LIST(struct ldr_module_pattern) patterns;
+    ldr_pattern_table patterns;
 } ldr_module_setting;
 
 typedef struct ldr_lora_config {
