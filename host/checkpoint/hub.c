@@ -13,14 +13,12 @@ static const char *cache_folder(ldr_arena *arena) {
                   {"HF_HOME", "/hub"},
                   {"XDG_CACHE_HOME", "/huggingface/hub"},
                   {"HOME", "/.cache/huggingface/hub"}};
-    const char *home = getenv("HOME");
     for (size_t i = 0; i < LDR_COUNT(places); i++) {
         const char *value = getenv(places[i].variable);
         if (!value || !value[0])
             continue;
-        bool from_home = home && ldr_starts_with(value, "~/");
-        return ldr_arena_format(arena, "%s%s%s", from_home ? home : "", value + from_home,
-                                places[i].below);
+        const char *place = ldr_path_expand(arena, value);
+        return place ? ldr_arena_format(arena, "%s%s", place, places[i].below) : NULL;
     }
     return "/.cache/huggingface/hub";
 }

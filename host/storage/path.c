@@ -1,5 +1,6 @@
 #include "host/storage/path.h"
 
+#include "host/base/list.h"
 #include "host/base/text.h"
 
 #include <stdlib.h>
@@ -15,6 +16,37 @@ bool ldr_is_url(const char *path) {
 
 const char *ldr_path_join(ldr_arena *arena, const char *folder, const char *name) {
     return ldr_arena_format(arena, "%s%s%s", folder, ldr_ends_with(folder, "/") ? "" : "/", name);
+}
+
+/* The value of the variable that `text` starts with, and that reference's length; else NULL. */
+static const char *variable_at(const char *text, size_t *length) {
+    static const char word[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
+    if (text[0] != '$')
+        return NULL;
+    size_t braced = text[1] == '{';
+    const char *start = text + 1 + braced;
+    size_t letters = strspn(start, word);
+    char name[256];
+    if (letters >= sizeof name || (braced && start[letters] != '}'))
+        return NULL;
+    *(char *)mempcpy(name, start, letters) = '\0';
+    *length = 1 + letters + 2 * braced;
+    return getenv(name);
+}
+
+const char *ldr_path_expand(ldr_arena *arena, const char *path) {
+    ldr_characters text = {0};
+    bool done = ldr_characters_add(&text, "", 0);
+    for (const char *at = path; done && *at;) {
+        size_t length = 1;
+        bool home = at == path && at[0] == '~' && (at[1] == '/' || !at[1]);
+        const char *value = home ? getenv("HOME") : variable_at(at, &length);
+        done = ldr_characters_add(&text, value ? value : at, value ? strlen(value) : length);
+        at += length;
+    }
+    const char *expanded = done ? ldr_arena_string(arena, text.items) : NULL;
+    free(text.items);
+    return expanded;
 }
 
 const char *ldr_path_name(const char *path) {

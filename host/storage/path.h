@@ -10,6 +10,9 @@ bool ldr_is_url(const char *path);
 /* Both give NULL when memory runs out. */
 const char *ldr_path_join(ldr_arena *arena, const char *folder, const char *name);
 const char *ldr_path_parent(ldr_arena *arena, const char *path);
+/* A path from the environment, as Hugging Face's tools read it: a leading ~ is the home folder, and
+ * $NAME or ${NAME} is that variable if it is set. NULL when memory runs out. */
+const char *ldr_path_expand(ldr_arena *arena, const char *path);
 const char *ldr_path_name(const char *path);
 /* True for a relative path without "..", as a file may name another by. */
 bool ldr_path_stays_inside(const char *path);

@@ -169,10 +169,12 @@ static void write_cache(const char *cache) {
 }
 
 START_TEST(finds_names_in_the_hub_cache) {
-    static const char *const places[][3] = {{"HOME", "a", "a/.cache/huggingface/hub"},
-                                            {"XDG_CACHE_HOME", "b", "b/huggingface/hub"},
-                                            {"HF_HOME", "~/c", "a/c/hub"},
-                                            {"HF_HUB_CACHE", "d", "d"}};
+    static const char *const places[][3] = {
+        {"HOME", "a", "a/.cache/huggingface/hub"},
+        {"XDG_CACHE_HOME", "b", "b/huggingface/hub"},
+        {"HF_HOME", "~/c", "a/c/hub"},
+        {"HF_HOME", "$HOME/${XDG_CACHE_HOME}c/$UNSET/${HOME/$/~", "a/bc/$UNSET/${HOME/$/~/hub"},
+        {"HF_HUB_CACHE", "d", "d"}};
     ck_assert_int_eq(clearenv(), 0);
     for (size_t i = 0; i < LDR_COUNT(places); i++) {
         setenv(places[i][0], places[i][1], 1);
