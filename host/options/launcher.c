@@ -65,3 +65,17 @@ ldr_status ldr_launch_read(ldr_launch *launch, ldr_error *error) {
     }
     return LDR_OK;
 }
+
+ldr_status ldr_launch_require_local_rank(int *local_rank, ldr_error *error) {
+    ldr_launch launch;
+    LDR_TRY(ldr_launch_read(&launch, error));
+    *local_rank = launch.local_rank;
+    if (*local_rank < 0 && *variable(launchers[0].local_rank))
+        return read_number(launchers[0].local_rank, 0, LDR_MAX_RANKS - 1, local_rank, error);
+    if (*local_rank >= 0 || launch.size == 1)
+        return LDR_OK;
+    return ldr_fail(error, LDR_ERROR_USAGE,
+                    "the device is local, but the launcher that set %s gives no local rank; set "
+                    "LOCAL_RANK, or name a GPU as in --device cuda:0",
+                    launch.rank_variable);
+}

@@ -40,5 +40,7 @@ typedef struct ldr_launch {
 } ldr_launch;
 
 ldr_status ldr_launch_read(ldr_launch *launch, ldr_error *error);
+/* For `device=local`. It is -1 only for a process that runs alone. */
+ldr_status ldr_launch_require_local_rank(int *local_rank, ldr_error *error);
 
 #endif

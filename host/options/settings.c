@@ -119,6 +119,8 @@ ldr_status ldr_settings_resolve(const ldr_options *options, const ldr_warnings *
                         ldr_options_origin(options, "name"));
     LDR_TRY(check_ranks(options, settings, error));
     LDR_TRY(follow_launcher(options, settings, error));
+    if (settings->local_gpu)
+        LDR_TRY(ldr_launch_require_local_rank(&settings->local_rank, error));
     for (size_t i = 0; i < options->notes.count; i++)
         ldr_warn(warnings, "%s", options->notes.items[i]);
     return LDR_OK;

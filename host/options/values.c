@@ -160,14 +160,15 @@ static ldr_status parse_gpus(const char *text, ldr_arena *arena, ldr_settings *s
             break;
         take_word(&text, "cuda:");
     }
-    return expected(error,
-                    "auto, cpu, cuda or a list such as cuda:0,2, but found an unknown device");
+    return expected(
+        error, "auto, cpu, cuda, local or a list such as cuda:0,2, but found an unknown device");
 }
 
 static ldr_status parse_device(const char *text, ldr_arena *arena, ldr_settings *settings,
                                ldr_error *error) {
     settings->device = is_word(text, "cpu") ? LDR_DEVICE_CPU : LDR_DEVICE_CUDA;
-    if (is_word(text, "cpu") || is_word(text, "cuda"))
+    settings->local_gpu = is_word(text, "local");
+    if (is_word(text, "cpu") || is_word(text, "cuda") || settings->local_gpu)
         return LDR_OK;
     return parse_gpus(text, arena, settings, error);
 }
@@ -339,6 +340,8 @@ json_t *ldr_option_show(const ldr_option *option, const ldr_settings *settings) 
         return show_paths(*(const char *const *const *)field,
                           *(const size_t *)((const char *)settings + option->count_offset));
     case LDR_OPTION_DEVICE:
+        if (settings->local_gpu)
+            return json_string("local");
         return settings->gpu_count ? show_devices(settings, false)
                                    : json_string(device_kinds[settings->device]);
     case LDR_OPTION_BUDGETS:

@@ -89,6 +89,37 @@ START_TEST(only_gpus_that_hold_weights_keep_a_context) {
 }
 END_TEST
 
+START_TEST(the_local_device_is_the_only_one_opened) {
+    simulate_gpus("256MiB,256MiB,256MiB");
+    setenv("WORLD_SIZE", "6", 1);
+    setenv("RANK", "4", 1);
+    setenv("LOCAL_RANK", "1", 1);
+    ck_assert_int_eq(devices_of_load("layout=hf", "device=local"), ON_GPU_1);
+    ck_assert_int_eq(simulated_count("cuDevicePrimaryCtxRetain"), 1);
+    ck_assert_int_eq(devices_of_load("layout=hf", ""), ON_GPU_0 | ON_GPU_1 | ON_GPU_2);
+}
+END_TEST
+
+START_TEST(the_local_device_follows_the_launcher) {
+    static const char *const cases[][2] = {
+        {"", "cuda:0"},
+        {"LOCAL_RANK=1", "cuda:1"},
+        {"SLURM_PROCID=3 SLURM_STEP_NUM_TASKS=4 SLURM_LOCALID=1", "cuda:1"},
+        {"RANK=1 WORLD_SIZE=2 LOCAL_RANK=1 CUDA_VISIBLE_DEVICES=1", "cuda:0"},
+        {"RANK=2 WORLD_SIZE=3 LOCAL_RANK=2", "local rank 2 needs a GPU of its own"},
+        {"PMI_RANK=1 PMI_SIZE=2", "gives no local rank"},
+        {"LOCAL_RANK=one", "LOCAL_RANK is \"one\""},
+    };
+    simulate_gpus("256MiB,256MiB");
+    for (size_t i = 0; i < LDR_COUNT(cases); i++) {
+        command_result result = run_command("%s loader plan model --device local", cases[i][0]);
+        bool succeeds = strncmp(cases[i][1], "cuda:", 5) == 0;
+        ck_assert_int_eq(result.status == 0, succeeds);
+        assert_contains(succeeds ? result.out : result.err, cases[i][1]);
+    }
+}
+END_TEST
+
 START_TEST(a_refused_pin_is_a_warning) {
     simulate_gpus("256MiB");
     simulated_fail("cuMemHostRegister:1");
@@ -174,6 +205,8 @@ void add_tests(TCase *tests) {
     add_simulated_test(tests, listing_devices_keeps_busy_gpus_and_no_context);
     add_simulated_loop_test(tests, contexts_open_together, 2);
     add_simulated_test(tests, only_gpus_that_hold_weights_keep_a_context);
+    add_simulated_test(tests, the_local_device_is_the_only_one_opened);
+    add_simulated_test(tests, the_local_device_follows_the_launcher);
     add_simulated_test(tests, a_refused_pin_is_a_warning);
     add_simulated_loop_test(tests, one_build_serves_old_drivers_and_new_gpus, 3);
     add_simulated_test(tests, a_load_leaves_a_graph_capture_alone);
