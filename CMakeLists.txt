@@ -31,7 +31,7 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARY_NEEDS REQUIRED IMPORTED_TARGET libuv jansson>=2.14 libxxhash>=0.8 zlib
-                  libpcre2-8)
+                  libpcre2-8 libisal nettle)
 
 add_subdirectory(plugins)
 add_subdirectory(kernels)

@@ -39,6 +39,10 @@ static ldr_status fill_bands(void *context, const ldr_band *bands, size_t count,
     return status;
 }
 
+static ldr_status confirm_bands(void *context, ldr_progress *progress, ldr_error *error) {
+    return ldr_pipeline_end_bands(((exporter *)context)->fill.pipeline, progress, error);
+}
+
 /* The bits are the same on any device, so only an export that asks for a GPU takes the detour. */
 static ldr_status choose_device(const ldr_model *model, ldr_arena *arena, ldr_block *block,
                                 ldr_error *error) {
@@ -66,6 +70,7 @@ static ldr_status run_export(const ldr_model *model, ldr_export_job *job, ldr_ar
     LDR_TRY(choose_device(model, arena, &out->block, error));
     LDR_TRY(ldr_model_fingerprint(model, &job->fingerprint, error));
     json_t *written;
+    ldr_pipeline_begin_bands(out->fill.pipeline);
     LDR_TRY(ldr_export_write(job, &written, error));
     ldr_report_set(report, "files", written);
     ldr_report_add_run(report, &out->fill, (ldr_phase_times){.open = model->open_seconds});
@@ -84,6 +89,7 @@ ldr_status ldr_export(const ldr_model *model, const char *out, ldr_progress_fn p
         .source_folder = model->checkpoint.folder,
         .source_count = model->files.sources.count,
         .fill = fill_bands,
+        .confirm = confirm_bands,
         .fill_context = &state,
         .progress = &counter,
     };

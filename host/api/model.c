@@ -1,4 +1,5 @@
 #include "host/api/report.h"
+#include "host/formats/export_record.h"
 #include "host/placement/summary.h"
 
 #include <stdlib.h>
@@ -16,6 +17,8 @@ static ldr_status open_model(ldr_model *model, const char *path, const ldr_optio
     model->files.roots = settings->roots;
     model->files.root_count = settings->root_count;
     LDR_TRY(ldr_checkpoint_open(&model->files, path, warnings, &model->checkpoint, error));
+    if (settings->checksums != LDR_CHECKSUMS_NONE)
+        LDR_TRY(ldr_records_check_headers(&model->checkpoint, error));
     if (settings->lora)
         LDR_TRY(ldr_adapter_open(&model->files, settings->lora, warnings, &model->adapter, error));
     LDR_TRY(ldr_bind(&model->checkpoint, settings->lora ? &model->adapter : NULL, &model->registry,

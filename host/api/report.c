@@ -112,6 +112,8 @@ void ldr_report_add_run(ldr_report *report, const ldr_fill *fill, ldr_phase_time
         json_object_update_new(profile, ldr_pipeline_profile(fill->pipeline)) != 0;
     ldr_report_set(report, "bytes_read",
                    json_integer((json_int_t)ldr_pipeline_bytes_read(fill->pipeline)));
+    ldr_report_set(report, "bytes_checked",
+                   json_integer((json_int_t)ldr_pipeline_checked(fill->pipeline).bytes));
     ldr_report_set(report, "seconds",
                    json_real(times.open + times.plan + ldr_seconds_now() - report->started));
     ldr_report_set(report, "overflowed", json_integer((json_int_t)fill->overflow_count));

@@ -201,7 +201,7 @@ static ldr_status decode_origin(json_t *message, ldr_weights *weights, ldr_error
         if (json_unpack(json_array_get(list, i), "[IIII]", &device, &inode, &size, &modified) != 0)
             return ldr_wire_malformed(error, "list of files");
         sources[i] =
-            (ldr_file_identity){(uint64_t)device, (uint64_t)inode, (uint64_t)size, modified};
+            (ldr_file_identity){(uint64_t)device, (uint64_t)inode, (uint64_t)size, modified, 0};
     }
     weights->sources = sources;
     weights->source_count = json_array_size(list);

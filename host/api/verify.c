@@ -35,7 +35,7 @@ ldr_status ldr_verify(const char *path, const ldr_options *options, ldr_progress
     if (status == LDR_OK)
         status = ldr_checkpoint_open(&files, path, &warnings, &checkpoint, error);
     if (status == LDR_OK)
-        status = ldr_verify_checkpoint(&checkpoint, &settings, &tracked, &root, error);
+        status = ldr_verify_checkpoint(&checkpoint, &settings, &warnings, &tracked, &root, error);
     if (status == LDR_OK &&
         (collected.lost || json_object_set(root, "warnings", collected.list) != 0))
         status = ldr_out_of_memory(error);

@@ -5,8 +5,10 @@
 #include "host/base/progress.h"
 #include "host/formats/checkpoint.h"
 
-/* On success *report is a new object of ok, tensors, bytes, checksums and findings. */
+/* On success *report is a new object of ok, tensors, bytes, bytes_checked, checksums and findings.
+ */
 ldr_status ldr_verify_checkpoint(const ldr_checkpoint *checkpoint, const ldr_settings *settings,
-                                 ldr_progress *progress, json_t **report, ldr_error *error);
+                                 const ldr_warnings *warnings, ldr_progress *progress,
+                                 json_t **report, ldr_error *error);
 
 #endif

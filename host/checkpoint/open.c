@@ -76,6 +76,11 @@ static ldr_status read_config(ldr_checkpoint *checkpoint, ldr_error *error) {
     return checkpoint->config_error ? LDR_OK : ldr_out_of_memory(error);
 }
 
+static ldr_status share_digests(const ldr_checkpoint *checkpoint, ldr_error *error) {
+    return ldr_files_add_digests(checkpoint->files, checkpoint->digests.items,
+                                 checkpoint->digests.count, error);
+}
+
 ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
                                ldr_checkpoint *checkpoint, ldr_error *error) {
     *checkpoint = (ldr_checkpoint){.files = files, .weights_prefix = "", .shard_count = 1};
@@ -91,7 +96,7 @@ ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_war
                         "their .index.json, consolidated.00.pth or a ZeRO checkpoint) and "
                         "config.json are missing",
                         checkpoint->path);
-    return LDR_OK;
+    return share_digests(checkpoint, error);
 }
 
 ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
@@ -100,14 +105,15 @@ ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnin
         (ldr_adapter){.checkpoint = {.files = files, .weights_prefix = "", .shard_count = 1}};
     ldr_checkpoint *checkpoint = &adapter->checkpoint;
     LDR_TRY(ldr_locate(checkpoint, path, error));
-    return ldr_adapter_read(adapter, ldr_add_weights_file, warnings, error);
+    LDR_TRY(ldr_adapter_read(adapter, ldr_add_weights_file, warnings, error));
+    return share_digests(checkpoint, error);
 }
 
 void ldr_checkpoint_close(ldr_checkpoint *checkpoint) {
     json_decref(checkpoint->config);
     json_decref(checkpoint->exported.probes);
     free(checkpoint->tensors.items);
-    free(checkpoint->crcs.items);
+    free(checkpoint->digests.items);
     ldr_map_free(&checkpoint->positions);
     ldr_arena_free(&checkpoint->arena);
     *checkpoint = (ldr_checkpoint){0};

@@ -52,6 +52,7 @@ const cli_flag cli_flags[] = {
     {"shareable", NULL, CLI_PLACING, "use memory that other processes can attach to", false},
 
     {"io", "MODE", CLI_READING, "auto, direct or buffered", false},
+    {"checksums", "WHICH", CLI_READING, "auto, all (also the hub's SHA-256) or none", false},
     {"threads", "N", CLI_READING, "threads to use; default: by the usable cores", false},
     {"root", "DIR", CLI_READING, "read no model file outside DIR; repeatable", false},
     {"allow-overflow", NULL, CLI_LOADING, "only warn of values that a cast makes infinite", false},

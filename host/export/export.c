@@ -22,9 +22,14 @@ static ldr_status group_by_rank(ldr_writer *writer, ldr_error *error) {
                            .rank = single ? outputs->rank : i};
         for (; next < outputs->count && (single || outputs->items[next].rank == i); next++) {
             const ldr_output *output = &outputs->items[next];
-            if (is_written(writer, output))
-                group.slots[group.count++] =
-                    (ldr_file_entry){.output = output, .stored_name = output->name};
+            if (!is_written(writer, output))
+                continue;
+            uint32_t *crcs =
+                LDR_NEW(&writer->staging.arena, uint32_t, ldr_checked_blocks(output->bytes) + 1);
+            if (!crcs)
+                return ldr_out_of_memory(error);
+            group.slots[group.count++] =
+                (ldr_file_entry){.output = output, .stored_name = output->name, .block_crcs = crcs};
         }
         writer->slot_count += group.count;
         if (!LDR_PUSH(&writer->groups, group))
@@ -48,6 +53,15 @@ static ldr_status list_paths(const ldr_staging *staging, json_t **paths, ldr_err
     return LDR_OK;
 }
 
+static uint64_t set_digest_of(const ldr_writer *writer) {
+    uint64_t digest = 0;
+    for (size_t i = 0; i < writer->slot_count; i++) {
+        const ldr_file_entry *slot = &writer->slots[i];
+        digest += ldr_content_digest(slot->output->name, slot->output->rank, slot->checksum);
+    }
+    return digest;
+}
+
 static ldr_status run(ldr_writer *writer, const ldr_export_job *job, json_t **paths,
                       ldr_error *error) {
     LDR_TRY(group_by_rank(writer, error));
@@ -56,6 +70,7 @@ static ldr_status run(ldr_writer *writer, const ldr_export_job *job, json_t **pa
     LDR_TRY(list_paths(&writer->staging, paths, error));
     LDR_TRY(ldr_staging_create(&writer->staging, error));
     LDR_TRY(ldr_stream_slots(writer, job, error));
+    writer->set_digest = set_digest_of(writer);
     LDR_TRY(writer->format->finish(writer, error));
     for (size_t i = 0; i < writer->staging.files.count; i++) {
         LDR_TRY(ldr_staging_flush(&writer->staging, i, error));

@@ -4,17 +4,8 @@
 
 #include "host/base/progress.h"
 #include "host/formats/peft/adapter.h"
+#include "host/load/bands.h"
 #include "host/plan/outputs.h"
-
-/* Bytes [offset, offset + bytes) of one output, in whole elements, wanted at `data`. */
-typedef struct ldr_band {
-    size_t output;
-    uint64_t offset, bytes;
-    void *data; /* host memory, aligned to the element */
-} ldr_band;
-
-/* Together, the bands of one call take at most this. */
-#define LDR_MAX_BAND_BYTES ((uint64_t)32 << 20)
 
 /* Fills the bands, and adds their bytes to the progress. */
 typedef ldr_status (*ldr_fill_fn)(void *context, const ldr_band *bands, size_t count,
@@ -38,6 +29,9 @@ typedef struct ldr_export_job {
     const ldr_file_identity *sources; /* files that must not be replaced or removed */
     size_t source_count;
     ldr_fill_fn fill;
+    /* After the last fill, and before anything is published: fails if the bands were wrong. May
+     * be NULL. */
+    ldr_status (*confirm)(void *context, ldr_progress *progress, ldr_error *error);
     void *fill_context;
     ldr_progress *progress; /* the writer sets its total */
 } ldr_export_job;

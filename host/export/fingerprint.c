@@ -79,9 +79,15 @@ static ldr_status add_checkpoint(XXH3_state_t *hash, const ldr_checkpoint *check
     add_number(hash, checkpoint->tensors.count);
     for (size_t i = 0; i < checkpoint->tensors.count; i++)
         LDR_TRY(add_tensor(hash, &checkpoint->tensors.items[i], error));
-    add_number(hash, checkpoint->crcs.count);
-    for (size_t i = 0; i < checkpoint->crcs.count; i++)
-        add_number(hash, checkpoint->crcs.items[i].crc);
+    /* An export's own digests are left out: its tensors' checksums say the same. */
+    const ldr_digest *digests = checkpoint->digests.items;
+    uint64_t members = 0;
+    for (size_t i = 0; i < checkpoint->digests.count; i++)
+        members += digests[i].kind == LDR_DIGEST_ZIP_CRC;
+    add_number(hash, members);
+    for (size_t i = 0; i < checkpoint->digests.count; i++)
+        if (digests[i].kind == LDR_DIGEST_ZIP_CRC)
+            add_number(hash, digests[i].expected);
     return LDR_OK;
 }
 

@@ -1,123 +1,101 @@
-/* Moves the tensors to their files, through one buffer. */
+/* Moves the tensors to their files in bands, and works out their checksums. */
 #include "host/base/checked.h"
 #include "host/export/steps.h"
 
-#include <stdlib.h>
-#include <sys/mman.h>
+#include <isa-l/crc.h>
 #include <xxhash.h>
-
-enum { MAX_BANDS = 4096, BAND_ALIGNMENT = 64 };
 
 typedef struct stream {
     ldr_writer *writer;
     const ldr_export_job *job;
     XXH3_state_t *hash;
-    char *buffer;
-    uint64_t used;
+    ldr_file_entry **slot_of; /* for each output */
+    ldr_banded *order;
     size_t count;
-    ldr_band bands[MAX_BANDS];
-    ldr_file_entry *slots[MAX_BANDS];
 } stream;
 
-static ldr_status write_band(stream *self, const ldr_band *band, ldr_file_entry *slot,
-                             ldr_error *error) {
-    const ldr_writer *writer = self->writer;
+static ldr_status fill_bands(void *context, const ldr_band *bands, size_t count, ldr_error *error) {
+    const ldr_export_job *job = ((stream *)context)->job;
+    return job->fill(job->fill_context, bands, count, job->progress, error);
+}
+
+/* Block by block, so that the second checksum finds the bytes in cache. */
+static void add_to_checksums(const stream *self, const ldr_band *band, ldr_file_entry *slot) {
     if (band->offset == 0)
         XXH3_64bits_reset(self->hash);
-    XXH3_64bits_update(self->hash, band->data, band->bytes);
+    for (uint64_t done = 0, length; done < band->bytes; done += length) {
+        uint64_t position = band->offset + done;
+        const unsigned char *bytes = (const unsigned char *)band->data + done;
+        uint32_t *crc = &slot->block_crcs[position / LDR_CHECKED_BLOCK_BYTES];
+        length = LDR_MIN(band->bytes - done,
+                         LDR_CHECKED_BLOCK_BYTES - position % LDR_CHECKED_BLOCK_BYTES);
+        *crc = crc32_gzip_refl(*crc, bytes, length);
+        XXH3_64bits_update(self->hash, bytes, length);
+    }
     slot->checksum = XXH3_64bits_digest(self->hash);
+}
+
+static ldr_status write_band(void *context, const ldr_band *band, ldr_error *error) {
+    const stream *self = context;
+    const ldr_writer *writer = self->writer;
+    ldr_file_entry *slot = self->slot_of[band->output];
+    add_to_checksums(self, band, slot);
     for (size_t i = 0; i < writer->replicas; i++)
         LDR_TRY(ldr_staging_write(&writer->staging, slot->file + i * writer->replica_stride,
                                   slot->offset + band->offset, band->data, band->bytes, error));
     return LDR_OK;
 }
 
-static ldr_status flush(stream *self, ldr_error *error) {
-    const ldr_export_job *job = self->job;
-    if (self->count > 0)
-        LDR_TRY(job->fill(job->fill_context, self->bands, self->count, job->progress, error));
-    for (size_t i = 0; i < self->count; i++)
-        LDR_TRY(write_band(self, &self->bands[i], self->slots[i], error));
-    self->count = 0;
-    self->used = 0;
-    return LDR_OK;
-}
-
 /* Whole rows where they fit, since a part of a row takes transfers of its own. */
-static uint64_t largest_band(const ldr_output *output) {
+static uint64_t unit_of(const ldr_output *output) {
     ldr_extent extent = ldr_matrix_extent(output->dtype, output->shape, output->ndim);
-    uint64_t row = output->bytes / (uint64_t)extent.rows;
-    return row <= LDR_MAX_BAND_BYTES ? LDR_MAX_BAND_BYTES / row * row : LDR_MAX_BAND_BYTES;
+    return output->bytes ? LDR_MIN(output->bytes / (uint64_t)extent.rows, LDR_MAX_BAND_BYTES) : 1;
 }
 
-/* A tensor is cut only if it exceeds the buffer: each band of a transposed one rereads its rows. */
-static ldr_status add_slot(stream *self, ldr_file_entry *slot, ldr_error *error) {
-    const ldr_output *output = slot->output;
-    size_t position = (size_t)(output - self->writer->outputs->items);
+static void add_slot(stream *self, ldr_file_entry *slot) {
+    size_t output = (size_t)(slot->output - self->writer->outputs->items);
     slot->checksum = XXH3_64bits(NULL, 0);
-    for (uint64_t offset = 0; offset < output->bytes;) {
-        uint64_t bytes = LDR_MIN(output->bytes - offset, largest_band(output));
-        if (self->count == MAX_BANDS || bytes > LDR_MAX_BAND_BYTES - self->used)
-            LDR_TRY(flush(self, error));
-        self->slots[self->count] = slot;
-        self->bands[self->count++] = (ldr_band){position, offset, bytes, self->buffer + self->used};
-        self->used += ldr_round_up(bytes, BAND_ALIGNMENT);
-        offset += bytes;
-    }
-    return LDR_OK;
+    self->slot_of[output] = slot;
+    self->order[self->count++] = (ldr_banded){output, slot->output->bytes, unit_of(slot->output)};
 }
 
 /* The ranks of a stage advance together, so that slices of one stored tensor share its reads. */
-static ldr_status add_stage(stream *self, const ldr_group *groups, size_t count, ldr_error *error) {
+static void add_stage(stream *self, const ldr_group *groups, size_t count) {
     size_t longest = 0;
     for (size_t i = 0; i < count; i++)
         longest = LDR_MAX(longest, groups[i].count);
     for (size_t position = 0; position < longest; position++)
         for (size_t i = 0; i < count; i++)
             if (position < groups[i].count)
-                LDR_TRY(add_slot(self, &groups[i].slots[position], error));
-    return LDR_OK;
+                add_slot(self, &groups[i].slots[position]);
 }
 
-static ldr_status add_all(stream *self, ldr_error *error) {
+static ldr_status stream_all(stream *self, ldr_error *error) {
     const ldr_writer *writer = self->writer;
-    ldr_progress *progress = self->job->progress;
-    if (progress) {
-        progress->total = progress->done;
+    const ldr_export_job *job = self->job;
+    if (job->progress) {
+        job->progress->total = job->progress->done;
         for (size_t i = 0; i < writer->slot_count; i++)
-            progress->total += writer->slots[i].output->bytes;
+            job->progress->total += writer->slots[i].output->bytes;
     }
-    LDR_TRY(ldr_progress_add(progress, 0, error));
+    LDR_TRY(ldr_progress_add(job->progress, 0, error));
     size_t count = writer->groups.count, tp = (size_t)writer->outputs->tp;
     for (size_t first = 0; first < count; first += tp)
-        LDR_TRY(add_stage(self, writer->groups.items + first, LDR_MIN(tp, count - first), error));
-    return flush(self, error);
-}
-
-static char *new_buffer(const ldr_writer *writer) {
-    uint64_t size = BAND_ALIGNMENT;
-    for (size_t i = 0; i < writer->slot_count && size < LDR_HUGE_PAGE; i++)
-        size += ldr_round_up(writer->slots[i].output->bytes, BAND_ALIGNMENT);
-    if (size < LDR_HUGE_PAGE)
-        return aligned_alloc(BAND_ALIGNMENT, size);
-    char *buffer = aligned_alloc(LDR_HUGE_PAGE, LDR_MAX_BAND_BYTES);
-    if (buffer)
-        madvise(buffer, LDR_MAX_BAND_BYTES, MADV_HUGEPAGE);
-    return buffer;
+        add_stage(self, writer->groups.items + first, LDR_MIN(tp, count - first));
+    LDR_TRY(ldr_run_bands(self->order, self->count, &(ldr_band_steps){fill_bands, write_band, self},
+                          error));
+    return job->confirm ? job->confirm(job->fill_context, job->progress, error) : LDR_OK;
 }
 
 ldr_status ldr_stream_slots(ldr_writer *writer, const ldr_export_job *job, ldr_error *error) {
-    stream *self = calloc(1, sizeof *self);
-    if (!self)
-        return ldr_out_of_memory(error);
-    self->writer = writer;
-    self->job = job;
-    self->hash = XXH3_createState();
-    self->buffer = new_buffer(writer);
-    ldr_status status =
-        self->hash && self->buffer ? add_all(self, error) : ldr_out_of_memory(error);
-    XXH3_freeState(self->hash);
-    free(self->buffer);
-    free(self);
+    ldr_arena *arena = &writer->staging.arena;
+    stream self = {.writer = writer,
+                   .job = job,
+                   .hash = XXH3_createState(),
+                   .slot_of = LDR_NEW(arena, ldr_file_entry *, writer->outputs->count + 1),
+                   .order = LDR_NEW(arena, ldr_banded, writer->slot_count + 1)};
+    ldr_status status = self.hash && self.slot_of && self.order ? stream_all(&self, error)
+                                                                : ldr_out_of_memory(error);
+    XXH3_freeState(self.hash);
     return status;
 }

@@ -49,16 +49,9 @@ typedef struct ldr_export_header {
     /* The tensors of ranks that repeat another, which only a verification reads. */
     const ldr_stored *replicas;
     size_t replica_count;
+    const char *damaged_header; /* the first file whose header fails its checksum, or NULL */
     struct ldr_record *records; /* the readers' own: one per file, the latest first */
 } ldr_export_header;
-
-/* Bytes with a stored CRC-32, as a zip's members have. */
-typedef struct ldr_crc_range {
-    const ldr_source *source;
-    const char *name;
-    uint64_t offset, length;
-    uint32_t crc;
-} ldr_crc_range;
 
 typedef struct ldr_checkpoint {
     ldr_arena arena;
@@ -78,7 +71,7 @@ typedef struct ldr_checkpoint {
     int shard_count; /* at least 1 */
     int zero3_ranks; /* the ranks that a ZeRO stage 3 checkpoint was partitioned over; else 0 */
     ldr_export_header exported;
-    LDR_LIST(ldr_crc_range) crcs;
+    LDR_LIST(ldr_digest) digests; /* once it is open, their sources have them too */
 
     /* The readers' own: where each name is, and what has been spent against limits.h. */
     ldr_map positions;

@@ -1,5 +1,6 @@
 #include "host/formats/export_record.h"
 
+#include "host/base/checked.h"
 #include "host/base/text.h"
 #include "host/formats/folder.h"
 #include "host/formats/json_text.h"
@@ -9,9 +10,31 @@
 #include <stdlib.h>
 #include <xxhash.h>
 
+static uint64_t digest_pair(const char *name, const void *value, size_t length) {
+    return XXH3_64bits_withSeed(value, length, XXH3_64bits(name, strlen(name)));
+}
+
 uint64_t ldr_shape_digest(const char *name, const int64_t *shape, int ndim) {
-    uint64_t seed = XXH3_64bits(name, strlen(name));
-    return XXH3_64bits_withSeed(shape, (size_t)ndim * sizeof *shape, seed);
+    return digest_pair(name, shape, (size_t)ndim * sizeof *shape);
+}
+
+uint64_t ldr_keys_digest(const json_t *metadata) {
+    uint64_t sum = 0;
+    const char *key;
+    json_t *value;
+    json_object_foreach((json_t *)metadata, key, value) {
+        if (ldr_starts_with(key, "loader.") && !ldr_equal(key, LDR_KEY_HEADER))
+            sum += digest_pair(key, json_string_value(value), json_string_length(value));
+    }
+    return sum;
+}
+
+uint64_t ldr_dtype_digest(const char *name, ldr_dtype dtype) {
+    return digest_pair(name, ldr_dtype_of(dtype)->name, strlen(ldr_dtype_of(dtype)->name));
+}
+
+uint64_t ldr_content_digest(const char *name, int rank, uint64_t checksum) {
+    return digest_pair(name, (const uint64_t[]){(uint64_t)rank, checksum}, 2 * sizeof checksum);
 }
 
 typedef struct reader {
@@ -113,6 +136,80 @@ static ldr_status read_checksum(const reader *self, ldr_stored *tensor) {
     return LDR_OK;
 }
 
+static int by_name(const void *left, const void *right) {
+    return strcmp((*(const ldr_stored *const *)left)->name,
+                  (*(const ldr_stored *const *)right)->name);
+}
+
+static uint64_t bytes_of(const ldr_stored *tensor) {
+    uint64_t bytes = 0;
+    ldr_shape_bytes(tensor->dtype, tensor->shape, tensor->ndim, &bytes);
+    return bytes;
+}
+
+/* `crcs` has 8 digits for each block, or is NULL. A tensor that another program has saved again
+ * with strides gets no digest. */
+static bool add_digests(ldr_checkpoint *checkpoint, const ldr_stored *tensor, const char *crcs) {
+    const ldr_piece *piece = tensor->pieces;
+    if (tensor->piece_count != 1 || (piece->columns > 1 && piece->strides.column != 1) ||
+        (piece->rows > 1 && piece->strides.row != piece->columns))
+        return true;
+    uint64_t bytes = bytes_of(tensor);
+    if (!crcs)
+        return LDR_PUSH(&checkpoint->digests,
+                        (ldr_digest){piece->source, tensor->name, piece->offset, bytes,
+                                     LDR_DIGEST_TENSOR_XXH3, tensor->checksum});
+    for (uint64_t done = 0; done < bytes; done += LDR_CHECKED_BLOCK_BYTES, crcs += LDR_CRC_DIGITS) {
+        char digits[LDR_CRC_DIGITS + 1] = "";
+        memcpy(digits, crcs, LDR_CRC_DIGITS);
+        ldr_digest block = {piece->source,        tensor->name,
+                            piece->offset + done, LDR_MIN(bytes - done, LDR_CHECKED_BLOCK_BYTES),
+                            LDR_DIGEST_BLOCK_CRC, strtoull(digits, NULL, 16)};
+        if (!LDR_PUSH(&checkpoint->digests, block))
+            return false;
+    }
+    return true;
+}
+
+/* The blocks are listed by their tensors' names, since a program that saves the file again may
+ * reorder the tensors. If it also changed their sizes, their own checksums are left to say so. */
+static ldr_status read_digests(const reader *self, ldr_checkpoint *checkpoint, size_t first) {
+    size_t count = checkpoint->tensors.count - first;
+    const ldr_stored **sorted = calloc(count + 1, sizeof(ldr_stored *));
+    if (!sorted)
+        return ldr_out_of_memory(self->error);
+    uint64_t blocks = 0;
+    for (size_t i = 0; i < count; i++) {
+        sorted[i] = &checkpoint->tensors.items[first + i];
+        blocks += ldr_checked_blocks(bytes_of(sorted[i]));
+    }
+    qsort(sorted, count, sizeof(ldr_stored *), by_name);
+    const char *crcs = text_at(self, LDR_KEY_BLOCKS);
+    if (!is_hexadecimal(crcs, blocks * LDR_CRC_DIGITS))
+        crcs = NULL;
+    bool added = true;
+    for (size_t i = 0; added && i < count; i++) {
+        added = add_digests(checkpoint, sorted[i], crcs);
+        if (crcs)
+            crcs += ldr_checked_blocks(bytes_of(sorted[i])) * LDR_CRC_DIGITS;
+    }
+    free(sorted);
+    return added ? LDR_OK : ldr_out_of_memory(self->error);
+}
+
+static ldr_status check_header(const reader *self, ldr_checkpoint *checkpoint, size_t first) {
+    if (!json_object_get(self->metadata, LDR_KEY_HEADER))
+        return LDR_OK;
+    uint64_t stated = 0, found = ldr_keys_digest(self->metadata);
+    LDR_TRY(read_digest(self, LDR_KEY_HEADER, &stated));
+    for (size_t i = first; i < checkpoint->tensors.count; i++)
+        found +=
+            ldr_dtype_digest(checkpoint->tensors.items[i].name, checkpoint->tensors.items[i].dtype);
+    if (found != stated && !checkpoint->exported.damaged_header)
+        checkpoint->exported.damaged_header = self->file;
+    return LDR_OK;
+}
+
 static ldr_status adopt(const reader *self, const ldr_record *record, ldr_checkpoint *checkpoint) {
     ldr_export_header *exported = &checkpoint->exported;
     exported->layout = record->layout;
@@ -139,7 +236,7 @@ ldr_status ldr_record_read(ldr_checkpoint *checkpoint, const char *file, const j
         return ldr_out_of_memory(error);
     *record = (ldr_record){.next = checkpoint->exported.records, .file = file};
     checkpoint->exported.records = record;
-    if (!json_object_get(metadata, LDR_KEY_VERSION))
+    if (!json_object_get(metadata, LDR_KEY_VERSION) && !json_object_get(metadata, LDR_KEY_HEADER))
         return LDR_OK;
 
     reader self = {file, metadata, error};
@@ -161,6 +258,11 @@ ldr_status ldr_record_read(ldr_checkpoint *checkpoint, const char *file, const j
     LDR_TRY(read_position(&self, record));
     for (size_t i = first; i < checkpoint->tensors.count; i++)
         LDR_TRY(read_checksum(&self, &checkpoint->tensors.items[i]));
+    LDR_TRY(read_digests(&self, checkpoint, first));
+    LDR_TRY(check_header(&self, checkpoint, first));
+    record->knows_set = json_object_get(metadata, LDR_KEY_SET) != NULL;
+    if (record->knows_set)
+        LDR_TRY(read_digest(&self, LDR_KEY_SET, &record->set_digest));
     record->intact = true;
     return checkpoint->exported.layout == LDR_LAYOUT_UNSET ? adopt(&self, record, checkpoint)
                                                            : LDR_OK;
@@ -191,6 +293,34 @@ ldr_status ldr_records_agree(const ldr_checkpoint *checkpoint, ldr_error *error)
     return LDR_OK;
 }
 
+ldr_status ldr_records_match_set(const ldr_checkpoint *checkpoint, ldr_error *error) {
+    uint64_t found = 0;
+    for (size_t i = 0; i < checkpoint->tensors.count; i++) {
+        const ldr_stored *tensor = &checkpoint->tensors.items[i];
+        found += ldr_content_digest(tensor->name, tensor->shard, tensor->checksum);
+    }
+    for (const ldr_record *record = checkpoint->exported.records; record; record = record->next) {
+        if (!record->knows_set || record->set_digest == found)
+            continue;
+        LDR_TRY(ldr_records_check_headers(checkpoint, error));
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s mixes files of different exports: their fingerprints agree, but the "
+                        "files that were written with %s held other weights. Export all of them "
+                        "again, with --force",
+                        checkpoint->path, ldr_path_name(record->file));
+    }
+    return LDR_OK;
+}
+
+ldr_status ldr_records_check_headers(const ldr_checkpoint *checkpoint, ldr_error *error) {
+    if (!checkpoint->exported.damaged_header)
+        return LDR_OK;
+    return ldr_fail(error, LDR_ERROR_MODEL,
+                    "%s: the checksum of its header, which holds the configuration and the dtypes, "
+                    "does not match: the file is damaged, or was changed after the export",
+                    checkpoint->exported.damaged_header);
+}
+
 void ldr_records_forget(ldr_checkpoint *checkpoint) {
     if (checkpoint->exported.layout != LDR_LAYOUT_UNSET) {
         json_decref(checkpoint->config);
@@ -198,5 +328,6 @@ void ldr_records_forget(ldr_checkpoint *checkpoint) {
         checkpoint->config_path = NULL;
     }
     json_decref(checkpoint->exported.probes);
-    checkpoint->exported = (ldr_export_header){0};
+    checkpoint->exported =
+        (ldr_export_header){.damaged_header = checkpoint->exported.damaged_header};
 }

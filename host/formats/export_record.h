@@ -6,6 +6,7 @@
 #include "host/formats/checkpoint.h"
 
 #define LDR_EXPORT_VERSION 1
+#define LDR_CRC_DIGITS 8
 
 #define LDR_KEY_VERSION "loader.version"
 #define LDR_KEY_FINGERPRINT "loader.fingerprint"
@@ -21,6 +22,10 @@
 #define LDR_KEY_FILES "loader.files"
 #define LDR_KEY_SHAPES "loader.shapes"
 #define LDR_KEY_CHECKSUM "loader.xxh3." /* and the tensor's name */
+/* These three may be absent. */
+#define LDR_KEY_BLOCKS "loader.crc32"
+#define LDR_KEY_SET "loader.set"
+#define LDR_KEY_HEADER "loader.header"
 
 /* While an export replaces another, this folder inside theirs holds all of the new one. For
  * Paddle's files, a dash and their prefix follow. */
@@ -30,6 +35,12 @@
 
 /* LDR_KEY_SHAPES is the sum of this over a file's tensors, so their order does not matter. */
 uint64_t ldr_shape_digest(const char *name, const int64_t *shape, int ndim);
+/* LDR_KEY_HEADER is the sum of the first, and of the second over a file's tensors. The first
+ * covers every key that starts with "loader.", known or not, but LDR_KEY_HEADER itself. */
+uint64_t ldr_keys_digest(const json_t *metadata);
+uint64_t ldr_dtype_digest(const char *name, ldr_dtype dtype);
+/* LDR_KEY_SET is the sum of this over the tensors of all files, but for replicas. */
+uint64_t ldr_content_digest(const char *name, int rank, uint64_t checksum);
 
 /* What places one file in its set. */
 typedef struct ldr_record {
@@ -41,15 +52,22 @@ typedef struct ldr_record {
     int tp, pp;
     int rank;          /* -1 in a whole model */
     int shard, shards; /* from 1; both 0 in a rank */
+    bool knows_set;    /* one process wrote all of the set, whose LDR_KEY_SET follows */
+    uint64_t set_digest;
 } ldr_record;
 
 /* Reads the record of the file that added the checkpoint's tensors from `first` on. `metadata` may
- * be NULL. It sets those tensors' checksums, and prepends the record to exported.records. The first
- * intact record also gives the rest of `exported`, and the configuration. */
+ * be NULL. It sets those tensors' checksums, adds their digests, and prepends the record to
+ * exported.records. The first intact record also gives the rest of `exported`, and the
+ * configuration. */
 ldr_status ldr_record_read(ldr_checkpoint *checkpoint, const char *file, const json_t *metadata,
                            size_t first, const ldr_warnings *warnings, ldr_error *error);
 /* Fails unless all intact records are of one export. */
 ldr_status ldr_records_agree(const ldr_checkpoint *checkpoint, ldr_error *error);
+/* For a set that is complete: fails if a file knows of other tensors in the rest of it. */
+ldr_status ldr_records_match_set(const ldr_checkpoint *checkpoint, ldr_error *error);
+/* Fails if a file's header does not match its checksum. */
+ldr_status ldr_records_check_headers(const ldr_checkpoint *checkpoint, ldr_error *error);
 /* Makes it a checkpoint like any other, but for its checksums. */
 void ldr_records_forget(ldr_checkpoint *checkpoint);
 

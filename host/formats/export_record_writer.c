@@ -4,6 +4,7 @@
 #include "host/json/hjson.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -49,6 +50,40 @@ static bool put_tensors(json_t *record, const ldr_group *group) {
     return done && put_digest(record, LDR_KEY_SHAPES, shapes);
 }
 
+static int by_name(const void *left, const void *right) {
+    const ldr_file_entry *a = left, *b = right;
+    return strcmp(a->output->name, b->output->name);
+}
+
+static bool put_blocks(json_t *record, const ldr_group *group) {
+    uint64_t blocks = 0;
+    for (size_t i = 0; i < group->count; i++)
+        blocks += ldr_checked_blocks(group->slots[i].output->bytes);
+    ldr_arena scratch = {0};
+    ldr_file_entry *sorted = ldr_arena_copy(&scratch, group->slots, group->count, sizeof *sorted);
+    char *text = LDR_NEW(&scratch, char, blocks *LDR_CRC_DIGITS + 1), *next = text;
+    bool done = sorted && text;
+    if (done)
+        qsort(sorted, group->count, sizeof *sorted, by_name);
+    for (size_t i = 0; done && i < group->count; i++)
+        for (uint64_t k = 0; k < ldr_checked_blocks(sorted[i].output->bytes); k++)
+            next += snprintf(next, LDR_CRC_DIGITS + 1, "%08" PRIx32, sorted[i].block_crcs[k]);
+    done = done && put(record, LDR_KEY_BLOCKS, json_string(text));
+    ldr_arena_free(&scratch);
+    return done;
+}
+
+/* These come last: the header's checksum covers the keys that are there by then. */
+static bool put_seals(json_t *record, const ldr_writer *writer, const ldr_group *group) {
+    if (!put_blocks(record, group) ||
+        (writer->groups.count > 1 && !put_digest(record, LDR_KEY_SET, writer->set_digest)))
+        return false;
+    uint64_t header = ldr_keys_digest(record);
+    for (size_t i = 0; i < group->count; i++)
+        header += ldr_dtype_digest(group->slots[i].output->name, group->slots[i].output->dtype);
+    return put_digest(record, LDR_KEY_HEADER, header);
+}
+
 json_t *ldr_group_record(const ldr_writer *writer, const ldr_group *group, json_t *record) {
     const ldr_outputs *outputs = writer->outputs;
     if (put_number(record, LDR_KEY_VERSION, LDR_EXPORT_VERSION) &&
@@ -59,7 +94,8 @@ json_t *ldr_group_record(const ldr_writer *writer, const ldr_group *group, json_
         (!outputs->plugin || put(record, LDR_KEY_PLUGIN, json_string(outputs->plugin))) &&
         put_json(record, LDR_KEY_CONFIG, outputs->config) &&
         put_json(record, LDR_KEY_PROBES, outputs->probes) &&
-        put_json(record, LDR_KEY_FILES, writer->side_file_names) && put_tensors(record, group))
+        put_json(record, LDR_KEY_FILES, writer->side_file_names) && put_tensors(record, group) &&
+        put_seals(record, writer, group))
         return record;
     json_decref(record);
     return NULL;

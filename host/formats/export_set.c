@@ -150,6 +150,9 @@ ldr_status ldr_export_join_ranks(ldr_checkpoint *checkpoint, ldr_error *error) {
     LDR_TRY(ldr_require_all(checkpoint->path, "rank", present, count, 0, error));
     checkpoint->sharding = exported->layout == LDR_LAYOUT_RAW ? LDR_WHOLE : LDR_RANKS;
     checkpoint->shard_count = count;
+    if (has_replicas)
+        LDR_TRY(regroup(checkpoint, chosen, error));
+    LDR_TRY(ldr_records_match_set(checkpoint, error));
     checkpoint->exported.records = NULL;
-    return has_replicas ? regroup(checkpoint, chosen, error) : LDR_OK;
+    return LDR_OK;
 }

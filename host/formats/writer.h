@@ -14,7 +14,9 @@ typedef struct ldr_file_entry {
     const char *stored_name;
     size_t file;
     uint64_t offset;
-    uint64_t checksum; /* once it is streamed */
+    /* Once it is streamed; zeros before. */
+    uint64_t checksum;
+    uint32_t *block_crcs;
 } ldr_file_entry;
 
 /* The tensors of one rank or shard. */
@@ -50,6 +52,7 @@ typedef struct ldr_writer {
     ldr_file_entry *slots;
     size_t slot_count;
     LDR_LIST(ldr_group) groups;
+    uint64_t set_digest; /* for LDR_KEY_SET, once all slots are streamed */
     /* A slot also goes to the files at these distances after its own. */
     size_t replicas, replica_stride;
 

@@ -38,7 +38,9 @@ typedef struct dispatcher {
     ldr_progress *progress;
     LDR_LIST(planned_source) sources; /* in the schedule's order */
     uint64_t bytes;                   /* about how many there are to read */
-    atomic_bool deep;                 /* reads wait for storage */
+    ldr_checks checks;
+    bool ordered;     /* see ldr_checks_are_ordered */
+    atomic_bool deep; /* reads wait for storage */
 
     uv_mutex_t lock; /* for all below */
     ldr_schedule schedule;
@@ -82,6 +84,18 @@ static bool plan_sources(dispatcher *self) {
     return true;
 }
 
+/* For a schedule that has only checks. */
+static bool plan_checked_sources(dispatcher *self) {
+    const ldr_check *checks = self->checks.items;
+    for (size_t i = 0; i < self->checks.count; i++) {
+        self->bytes += checks[i].length;
+        if ((i == 0 || checks[i].source != checks[i - 1].source) &&
+            !LDR_PUSH(&self->sources, (planned_source){checks[i].source, false}))
+            return false;
+    }
+    return true;
+}
+
 static uint64_t window(dispatcher *self) {
     if (self->pipeline->options.chunk_bytes)
         return self->pipeline->options.chunk_bytes;
@@ -108,7 +122,7 @@ static bool reads_directly(dispatcher *self, const ldr_chunk *chunk) {
     if (io != LDR_IO_AUTO)
         return io == LDR_IO_DIRECT && ldr_source_is_file(chunk->source);
     /* Of a sparse chunk, another rank or band wants the rest, and the page cache keeps that. */
-    return self->sources.items[self->source_at].cold && chunk->wanted * 4 > chunk->length * 3;
+    return self->sources.items[self->source_at].cold && ldr_chunk_is_dense(chunk);
 }
 
 /* Keeps the first failure. */
@@ -135,11 +149,12 @@ static void change_slot(dispatcher *self, ldr_worker *worker) {
 }
 
 /* Threads that fill the same pages wait for each other's page faults. So from the page cache, a
- * thread takes the rest of a tensor, as long as the others have enough left. */
+ * thread takes the rest of a tensor, as long as the others have enough left and need not wait for
+ * it to hash its chunks. */
 static bool takes_more(dispatcher *self, const batch *taken) {
     uint64_t left = self->bytes - LDR_MIN(self->scheduled_bytes, self->bytes);
-    return !atomic_load(&self->deep) && !self->run->uploader && taken->count < MAX_BATCH &&
-           self->schedule.first < self->schedule.admitted &&
+    return !atomic_load(&self->deep) && !self->run->uploader && !self->ordered &&
+           taken->count < MAX_BATCH && self->schedule.first < self->schedule.admitted &&
            taken->count * window(self) * self->pipeline->cores < left;
 }
 
@@ -153,6 +168,7 @@ static bool take_batch(dispatcher *self, batch *taken) {
             break;
         self->scheduled_bytes += chunk->length;
         taken->direct = reads_directly(self, chunk);
+        chunk->prefetch = self->schedule.banded && self->sources.items[self->source_at].cold;
         taken->count++;
     } while (takes_more(self, taken));
     return true;
@@ -220,7 +236,7 @@ static void work(void *context, ldr_threads *threads) {
         }
     } while (taken.count && !atomic_load(&self->run->stopped));
     for (size_t i = 0; i < MAX_BATCH; i++)
-        free(taken.chunks[i].pieces.items);
+        ldr_chunk_free(&taken.chunks[i]);
     retire(self, &worker);
 }
 
@@ -263,19 +279,55 @@ static ldr_status run_threads(dispatcher *self, ldr_error *error) {
     return status != LDR_OK ? status : self->status;
 }
 
-ldr_status ldr_dispatch(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr_run_targets *run,
-                        ldr_progress *progress, ldr_error *error) {
-    dispatcher self = {.pipeline = pipeline, .run = run, .progress = progress, .error = error};
+static bool start_schedule(dispatcher *self, ldr_transfers *transfers) {
+    const ldr_pipeline *pipeline = self->pipeline;
     uint64_t capacity = pipeline->slot_bytes - 2 * (size_t)LDR_DIRECT_ALIGNMENT;
     if (pipeline->options.chunk_bytes)
         capacity = LDR_MIN(capacity, 2 * pipeline->options.chunk_bytes + LDR_MIN_CHUNK_CAPACITY);
-    ldr_status status = LDR_OK;
-    if (!ldr_schedule_start(&self.schedule, transfers, capacity) || !plan_sources(&self))
-        status = ldr_out_of_memory(error);
-    if (status == LDR_OK && transfers->count)
-        status = run_threads(&self, error);
-    for (size_t i = 0; status == LDR_OK && i < self.sources.count; i++)
-        status = ldr_source_check_unchanged(self.sources.items[i].source, error);
-    free(self.sources.items);
+    if (!ldr_schedule_start(&self->schedule, transfers, capacity) ||
+        !ldr_checker_claim(pipeline->checker, transfers, &self->checks))
+        return false;
+    ldr_schedule_add_checks(&self->schedule, &self->checks);
+    self->schedule.banded = pipeline->band_depth > 0;
+    self->ordered = ldr_checks_are_ordered(&self->checks);
+    return transfers->count ? plan_sources(self) : plan_checked_sources(self);
+}
+
+/* A file that changed explains a wrong checksum, so that is asked first. */
+static ldr_status dispatch(dispatcher *self, ldr_transfers *transfers, ldr_error *error) {
+    self->run->checker = self->pipeline->checker;
+    if (!start_schedule(self, transfers))
+        return ldr_out_of_memory(error);
+    if (self->sources.count)
+        LDR_TRY(run_threads(self, error));
+    for (size_t i = 0; i < self->sources.count; i++)
+        LDR_TRY(ldr_source_check_unchanged(self->sources.items[i].source, error));
+    return ldr_checker_settle(self->pipeline->checker, error);
+}
+
+static void release(dispatcher *self) {
+    free(self->sources.items);
+    free(self->checks.items);
+}
+
+ldr_status ldr_dispatch(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr_run_targets *run,
+                        ldr_progress *progress, ldr_error *error) {
+    dispatcher self = {.pipeline = pipeline, .run = run, .progress = progress, .error = error};
+    ldr_status status = dispatch(&self, transfers, error);
+    release(&self);
+    return status;
+}
+
+ldr_status ldr_dispatch_last_checks(ldr_pipeline *pipeline, ldr_progress *progress,
+                                    ldr_error *error) {
+    dispatcher self = {.pipeline = pipeline,
+                       .run = calloc(1, sizeof *self.run),
+                       .progress = progress,
+                       .error = error};
+    ldr_status status = self.run && ldr_checker_claim_rest(pipeline->checker, &self.checks)
+                            ? dispatch(&self, &(ldr_transfers){0}, error)
+                            : ldr_out_of_memory(error);
+    free(self.run);
+    release(&self);
     return status;
 }

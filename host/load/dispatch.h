@@ -15,6 +15,8 @@ struct ldr_pipeline {
     ldr_ring ring;
     size_t slot_bytes, slot_count;
     ldr_uploader *uploader; /* made by the first run that has a GPU target */
+    ldr_checker *checker;
+    int band_depth; /* see ldr_pipeline_begin_bands */
     ldr_profile profile;
 };
 
@@ -25,5 +27,8 @@ static inline char *ldr_slot_at(const ldr_pipeline *pipeline, size_t slot) {
 /* Runs transfers that all have a source and are in range. Uploads may still be pending after it. */
 ldr_status ldr_dispatch(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr_run_targets *run,
                         ldr_progress *progress, ldr_error *error);
+/* Reads and checks the rest of the digests that are worth completing. */
+ldr_status ldr_dispatch_last_checks(ldr_pipeline *pipeline, ldr_progress *progress,
+                                    ldr_error *error);
 
 #endif

@@ -1,12 +1,10 @@
 #include "host/load/factors.h"
 
-#include "host/base/checked.h"
+#include "host/load/bands.h"
 #include "host/plan/coverage.h"
 
 #include <math.h>
 #include <stdlib.h>
-
-enum { BAND_ELEMENTS = 4 << 20 };
 
 /* One run of the pipeline into host memory. */
 typedef struct pass {
@@ -63,27 +61,45 @@ static ldr_status finish_pass(pass *run, ldr_error *error) {
     return status;
 }
 
-/* Adds up the squares of the updated weight for each output. The weight is taken with its outputs
- * as rows, so the order of the sum does not depend on how it was stored. */
-static ldr_status sum_squares(const ldr_transfers *weight, ldr_extent extent, float *band,
-                              double *sums, pass *run, ldr_error *error) {
-    int64_t band_rows = LDR_MAX(BAND_ELEMENTS / extent.columns, 1);
-    for (int64_t top = 0; top < extent.rows; top += band_rows) {
-        int64_t rows = LDR_MIN(band_rows, extent.rows - top);
-        uint64_t row_bytes = (uint64_t)extent.columns * sizeof *band;
-        LDR_TRY(ldr_clip_transfers(weight, (uint64_t)top * row_bytes, (uint64_t)rows * row_bytes, 0,
-                                   &run->transfers, error));
-        LDR_TRY(add_target(run, band, (size_t)(rows * extent.columns), error));
-        LDR_TRY(finish_pass(run, error));
-        for (int64_t row = 0; row < rows; row++) {
-            const float *values = band + row * extent.columns;
-            double sum = 0;
-            for (int64_t column = 0; column < extent.columns; column++)
-                sum += (double)values[column] * values[column];
-            sums[top + row] = sum;
-        }
+/* The updated weight is taken with its outputs as rows, so the order of a sum does not depend on
+ * how it was stored. */
+typedef struct row_lengths {
+    pass *run;
+    const ldr_transfers *weight;
+    uint64_t row_bytes;
+    double *sums; /* of the squares in each row */
+} row_lengths;
+
+static ldr_status fill_rows(void *context, const ldr_band *bands, size_t count, ldr_error *error) {
+    const row_lengths *self = context;
+    for (size_t i = 0; i < count; i++) {
+        LDR_TRY(ldr_clip_transfers(self->weight, bands[i].offset, bands[i].bytes, i,
+                                   &self->run->transfers, error));
+        LDR_TRY(add_target(self->run, bands[i].data, bands[i].bytes / sizeof(float), error));
+    }
+    return finish_pass(self->run, error);
+}
+
+static ldr_status add_squares(void *context, const ldr_band *band, ldr_error *error) {
+    (void)error;
+    const row_lengths *self = context;
+    for (uint64_t done = 0; done < band->bytes; done += self->row_bytes) {
+        const float *values = (const float *)band->data + done / sizeof *values;
+        double sum = 0;
+        for (size_t column = 0; column < self->row_bytes / sizeof *values; column++)
+            sum += (double)values[column] * values[column];
+        self->sums[(band->offset + done) / self->row_bytes] = sum;
     }
     return LDR_OK;
+}
+
+static ldr_status sum_squares(const ldr_transfers *weight, ldr_extent extent, double *sums,
+                              pass *run, ldr_error *error) {
+    row_lengths lengths = {run, weight, (uint64_t)extent.columns * sizeof(float), sums};
+    ldr_banded tensor = {0, (uint64_t)extent.rows * lengths.row_bytes, lengths.row_bytes};
+    ldr_pipeline_begin_bands(run->pipeline);
+    LDR_TRY(ldr_run_bands(&tensor, 1, &(ldr_band_steps){fill_rows, add_squares, &lengths}, error));
+    return ldr_pipeline_end_bands(run->pipeline, &run->progress, error);
 }
 
 static ldr_status measure_gains(ldr_factor_store *store, size_t index, pass *run,
@@ -94,14 +110,13 @@ static ldr_status measure_gains(ldr_factor_store *store, size_t index, pass *run
     by_output.transposed = edit->outputs_are_columns;
     float *gains = LDR_NEW(&store->arena, float, (size_t)extent.rows);
     double *sums = LDR_NEW(scratch, double, (size_t)extent.rows);
-    float *band = LDR_NEW(scratch, float, (size_t)LDR_MAX(BAND_ELEMENTS, extent.columns));
-    if (!gains || !sums || !band)
+    if (!gains || !sums)
         return ldr_out_of_memory(error);
     LDR_TRY(add_read(run, edit->change->magnitude, false, gains, error));
     LDR_TRY(finish_pass(run, error));
     LDR_TRY(ldr_compile_pack(store->binding, &by_output, LDR_UNSPLIT, LDR_F32, store->factors, 0,
                              weight, error));
-    LDR_TRY(sum_squares(weight, extent, band, sums, run, error));
+    LDR_TRY(sum_squares(weight, extent, sums, run, error));
     for (int64_t row = 0; row < extent.rows; row++) {
         gains[row] /= (float)sqrt(sums[row]);
         if (!isfinite(gains[row]))

@@ -23,7 +23,8 @@ ldr_status ldr_fill_init(ldr_fill *fill, const ldr_bound_outputs *bound,
     ldr_pipeline_options options = {.io = settings->io,
                                     .threads = settings->threads,
                                     .ring_bytes = ring_bytes,
-                                    .warnings = warnings};
+                                    .warnings = warnings,
+                                    .checksums = settings->checksums};
     return ldr_pipeline_new(&options, &fill->pipeline, error);
 }
 

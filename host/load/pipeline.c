@@ -29,8 +29,12 @@ ldr_status ldr_pipeline_new(const ldr_pipeline_options *options, ldr_pipeline **
     ldr_pipeline *made = *pipeline;
     *made = (ldr_pipeline){.options = *options, .cores = ldr_usable_cores()};
     size_ring(made);
-    ldr_status status = ldr_ring_take(made->slot_bytes * made->slot_count, &made->ring, error);
+    made->checker = ldr_checker_new(options->checksums, options->on_mismatch, options->warnings);
+    ldr_status status = made->checker
+                            ? ldr_ring_take(made->slot_bytes * made->slot_count, &made->ring, error)
+                            : ldr_out_of_memory(error);
     if (status != LDR_OK) {
+        ldr_checker_free(made->checker);
         free(made);
         *pipeline = NULL;
     }
@@ -144,6 +148,8 @@ ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ld
     } else {
         status = ldr_out_of_memory(error);
     }
+    if (status == LDR_OK && pipeline->band_depth == 0)
+        status = ldr_dispatch_last_checks(pipeline, progress, error);
     for (size_t i = 0; status == LDR_OK && i < target_count; i++)
         targets[i].overflowed |= atomic_load(&overflowed[i]) || overflowed_on_gpu[i];
     if (status == LDR_OK)
@@ -152,6 +158,25 @@ ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ld
     free(overflowed);
     free(run);
     return status;
+}
+
+void ldr_pipeline_begin_bands(ldr_pipeline *pipeline) {
+    pipeline->band_depth++;
+}
+
+ldr_status ldr_pipeline_end_bands(ldr_pipeline *pipeline, ldr_progress *progress,
+                                  ldr_error *error) {
+    return --pipeline->band_depth > 0 ? LDR_OK
+                                      : ldr_dispatch_last_checks(pipeline, progress, error);
+}
+
+ldr_status ldr_pipeline_check_whole(ldr_pipeline *pipeline, const ldr_source *source,
+                                    ldr_error *error) {
+    return ldr_checker_require(pipeline->checker, source) ? LDR_OK : ldr_out_of_memory(error);
+}
+
+ldr_check_totals ldr_pipeline_checked(const ldr_pipeline *pipeline) {
+    return ldr_checker_totals(pipeline->checker);
 }
 
 uint64_t ldr_pipeline_bytes_read(const ldr_pipeline *pipeline) {
@@ -167,6 +192,7 @@ void ldr_pipeline_free(ldr_pipeline *pipeline) {
         return;
     if (pipeline->uploader)
         ldr_uploader_free(pipeline->uploader);
+    ldr_checker_free(pipeline->checker);
     ldr_ring_give_back(&pipeline->ring);
     free(pipeline);
 }

@@ -4,15 +4,20 @@
 #define LDR_LOAD_PIPELINE_H
 
 #include "host/base/progress.h"
-#include "host/options/settings.h"
-#include "host/plan/transfer.h"
+#include "host/load/checker.h"
+
+/* Is shown the parts of a target's copies, from any thread, in place of their being run. */
+typedef struct ldr_inspector {
+    void (*inspect)(struct ldr_inspector *inspector, const ldr_copy *part);
+} ldr_inspector;
 
 typedef struct ldr_target {
     void *data;
     uint64_t bytes;
     int device;
-    bool overflowed; /* set by a run if a finite value became infinite */
-    bool shared;     /* it lies in a shareable block of the library's */
+    bool overflowed;          /* set by a run if a finite value became infinite */
+    bool shared;              /* it lies in a shareable block of the library's */
+    ldr_inspector *inspector; /* for a target on the host that has no data; else NULL */
 } ldr_target;
 
 /* Keeps its ring and its GPU resources from one run to the next. For one thread at a time. */
@@ -25,15 +30,28 @@ typedef struct ldr_pipeline_options {
     size_t chunk_bytes;   /* 0 for automatic; tests force small chunks */
     size_t operand_bytes; /* a GPU's space for operands; 0 for the default, as outside tests */
     const ldr_warnings *warnings; /* may be NULL */
+    ldr_checksum_mode checksums;
+    ldr_mismatch_handler on_mismatch; /* may be empty */
 } ldr_pipeline_options;
 
 ldr_status ldr_pipeline_new(const ldr_pipeline_options *options, ldr_pipeline **pipeline,
                             ldr_error *error);
-/* Runs the transfers, which it may reorder and rewrite. Progress counts bytes written to targets.
- * When it returns, for whatever reason, nothing touches the targets any more. */
+/* Runs the transfers, which it may reorder and rewrite, and checks their sources' digests. Progress
+ * counts bytes written to targets. When it returns, for whatever reason, nothing touches the
+ * targets any more. */
 ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr_target *targets,
                             size_t target_count, ldr_progress *progress, ldr_error *error);
+/* Around runs that take tensors band by band. Between the two, a run skips the columns that other
+ * bands will read, and leaves unfinished checksums to the next; so what was read is known to be
+ * right only at the end. They may nest. */
+void ldr_pipeline_begin_bands(ldr_pipeline *pipeline);
+ldr_status ldr_pipeline_end_bands(ldr_pipeline *pipeline, ldr_progress *progress, ldr_error *error);
+/* Has all digests of a source checked, even those that no transfer touches. */
+ldr_status ldr_pipeline_check_whole(ldr_pipeline *pipeline, const ldr_source *source,
+                                    ldr_error *error);
+
 /* Totals over all runs so far. */
+ldr_check_totals ldr_pipeline_checked(const ldr_pipeline *pipeline);
 uint64_t ldr_pipeline_bytes_read(const ldr_pipeline *pipeline);
 /* "seconds" and "bytes" under each of "read", "page_faults", "transform" and "upload"; the read
  * "mode", the "threads", and a sentence that names the "bottleneck". NULL without memory. */

@@ -69,12 +69,21 @@ static int compare(uint64_t left, uint64_t right) {
     return (left > right) - (left < right);
 }
 
+static int compare_sources(const ldr_source *a, const ldr_source *b) {
+    int order = compare(a->number, b->number);
+    return order ? order : compare((uintptr_t)a, (uintptr_t)b);
+}
+
 static int by_position(const void *left, const void *right) {
     const ldr_transfer *a = left, *b = right;
-    if (a->source == b->source)
-        return compare(a->source_offset, b->source_offset);
-    int order = compare(a->source->number, b->source->number);
-    return order ? order : compare((uintptr_t)a->source, (uintptr_t)b->source);
+    return a->source == b->source ? compare(a->source_offset, b->source_offset)
+                                  : compare_sources(a->source, b->source);
+}
+
+static int checks_by_position(const void *left, const void *right) {
+    const ldr_check *a = left, *b = right;
+    return a->source == b->source ? compare(a->offset, b->offset)
+                                  : compare_sources(a->source, b->source);
 }
 
 void ldr_sort_by_position(ldr_transfers *transfers) {
@@ -93,6 +102,13 @@ bool ldr_schedule_start(ldr_schedule *schedule, ldr_transfers *transfers, uint64
     schedule->transfers = transfers->items;
     schedule->count = transfers->count;
     return true;
+}
+
+void ldr_schedule_add_checks(ldr_schedule *schedule, ldr_checks *checks) {
+    if (checks->count)
+        qsort(checks->items, checks->count, sizeof *checks->items, checks_by_position);
+    schedule->checks = checks->items;
+    schedule->check_count = checks->count;
 }
 
 /* How many rows start before `cut`. */
@@ -171,18 +187,79 @@ static bool take_rows(ldr_schedule *schedule, uint64_t cut, ldr_chunk *chunk) {
         else
             *transfer = schedule->transfers[schedule->first++];
     }
-    chunk->gather = (chunk->wanted + reads * READ_COST) * GATHER_SAVING < chunk->length;
+    /* Each band of a transposed tensor wants a few columns of every row. To read through them would
+     * read the tensor once for each band. */
+    uint64_t cost = chunk->wanted + reads * READ_COST;
+    chunk->gather = schedule->banded ? cost < chunk->length && !ldr_chunk_is_dense(chunk)
+                                     : cost * GATHER_SAVING < chunk->length;
     return true;
 }
 
+/* Moves into the chunk what the checks want before its end. */
+static bool take_checks(ldr_schedule *schedule, ldr_chunk *chunk) {
+    uint64_t end = chunk->offset + chunk->length;
+    for (size_t i = schedule->first_check; i < schedule->check_count; i++) {
+        ldr_check *check = &schedule->checks[i], part = *check;
+        if (check->source != chunk->source || check->offset >= end)
+            break;
+        part.length = LDR_MIN(part.length, end - part.offset);
+        if (!LDR_PUSH(&chunk->checks, part))
+            return false;
+        check->offset += part.length;
+        check->length -= part.length;
+        if (check->length == 0)
+            *check = schedule->checks[schedule->first_check++];
+        chunk->gather = false;
+    }
+    return true;
+}
+
+/* A chunk without pieces, of at most `most` bytes, for checks that lie away from the transfers. */
+static bool take_checks_alone(ldr_schedule *schedule, uint64_t most, ldr_chunk *chunk) {
+    const ldr_check *check = &schedule->checks[schedule->first_check];
+    chunk->source = check->source;
+    chunk->offset = check->offset;
+    for (; check < schedule->checks + schedule->check_count && check->source == chunk->source &&
+           check->offset <= chunk->offset + chunk->length + MAX_GAP &&
+           check->offset < chunk->offset + most;
+         check++)
+        chunk->length = LDR_MAX(chunk->length, check->offset + check->length - chunk->offset);
+    chunk->wanted = chunk->length = LDR_MIN(chunk->length, most);
+    return take_checks(schedule, chunk);
+}
+
 bool ldr_schedule_next(ldr_schedule *schedule, uint64_t window, ldr_chunk *chunk) {
-    *chunk = (ldr_chunk){.pieces = {chunk->pieces.items, 0, chunk->pieces.capacity}};
-    if (schedule->first == schedule->count)
+    *chunk = (ldr_chunk){.pieces = {chunk->pieces.items, 0, chunk->pieces.capacity},
+                         .checks = {chunk->checks.items, 0, chunk->checks.capacity}};
+    const ldr_source *source =
+        schedule->first < schedule->count ? schedule->transfers[schedule->first].source : NULL;
+    const ldr_check *check = schedule->first_check < schedule->check_count
+                                 ? &schedule->checks[schedule->first_check]
+                                 : NULL;
+    uint64_t most = LDR_MIN(window, schedule->capacity);
+    if (check && (!source || compare_sources(check->source, source) < 0))
+        return take_checks_alone(schedule, most, chunk);
+    if (!source)
         return true;
-    chunk->source = schedule->transfers[schedule->first].source;
-    chunk->offset = lowest_offset(schedule, chunk->source);
-    uint64_t limit = chunk->offset + schedule->capacity - widest_row(schedule);
-    uint64_t cut = admit(schedule, chunk, LDR_MIN(chunk->offset + window, limit));
+    /* The chunk starts early for a check that is close before its first row. */
+    uint64_t offset = lowest_offset(schedule, source), lead = 0;
+    if (check && check->source == source && check->offset < offset)
+        lead = offset - check->offset;
+    if (lead > widest_row(schedule))
+        return take_checks_alone(schedule, LDR_MIN(most, lead), chunk);
+    chunk->source = source;
+    chunk->offset = offset;
+    uint64_t limit = offset + schedule->capacity - widest_row(schedule) - lead;
+    uint64_t cut = admit(schedule, chunk, LDR_MIN(offset + window, limit));
     cut = admit(schedule, chunk, round_cut(schedule, cut, limit));
-    return take_rows(schedule, cut, chunk);
+    if (!take_rows(schedule, cut, chunk))
+        return false;
+    chunk->offset -= lead;
+    chunk->length += lead;
+    return take_checks(schedule, chunk);
+}
+
+void ldr_chunk_free(ldr_chunk *chunk) {
+    free(chunk->pieces.items);
+    free(chunk->checks.items);
 }

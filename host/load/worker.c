@@ -35,11 +35,25 @@ static ldr_status read_buffered(ldr_worker *worker, uint64_t offset, void *buffe
     return LDR_OK;
 }
 
+/* The one place where bytes meet their checksums: those of the chunk from `offset` on. */
+static void check_bytes(ldr_worker *worker, uint64_t offset, const char *bytes, uint64_t length) {
+    for (size_t i = 0; i < worker->chunk->checks.count; i++) {
+        ldr_check part = worker->chunk->checks.items[i];
+        uint64_t end = LDR_MIN(part.offset + part.length, offset + length);
+        part.offset = LDR_MAX(part.offset, offset);
+        if (part.offset >= end)
+            continue;
+        part.length = end - part.offset;
+        ldr_checker_take(worker->run->checker, &part, bytes + (part.offset - offset),
+                         &worker->run->stopped);
+    }
+}
+
 static void prepare_pages(ldr_worker *worker) {
     uint64_t faulted = 0;
     for (size_t i = 0; i < worker->chunk->pieces.count; i++) {
         const ldr_transfer *piece = &worker->chunk->pieces.items[i];
-        if (target_of(worker, piece)->device == LDR_HOST)
+        if (target_of(worker, piece)->device == LDR_HOST && piece->copy.destination)
             faulted += ldr_pages_prepare(&worker->run->pages, target_of(worker, piece),
                                          piece->target_offset, ldr_target_span(&piece->copy));
     }
@@ -54,7 +68,8 @@ uint64_t ldr_in_place_window(const ldr_run_targets *run, const ldr_transfer *tra
     bool plain = copy->source_type == copy->destination_type && !copy->update.rank &&
                  copy->columns == 1 && copy->source_strides.row == 1 &&
                  copy->destination_strides.row == 1;
-    if (!plain || target->device != LDR_HOST || (distance > 0 && distance < ALIASING_BYTES))
+    if (!plain || target->device != LDR_HOST || target->inspector ||
+        (distance > 0 && distance < ALIASING_BYTES))
         return 0;
     return LDR_HUGE_PAGE - address % LDR_HUGE_PAGE;
 }
@@ -74,16 +89,36 @@ static bool fits_in_place(const ldr_worker *worker) {
             return false;
         end = piece->source_offset + ldr_source_span(&piece->copy);
     }
-    return chunk->wanted >= chunk->pieces.count * MIN_IN_PLACE_BYTES;
+    return chunk->pieces.count > 0 && chunk->wanted >= chunk->pieces.count * MIN_IN_PLACE_BYTES;
+}
+
+/* Reads bytes that no piece wants, if a checksum does. */
+static ldr_status check_gap(ldr_worker *worker, uint64_t begin, uint64_t end, ldr_error *error) {
+    bool wanted = false;
+    for (size_t i = 0; begin < end && i < worker->chunk->checks.count; i++) {
+        const ldr_check *check = &worker->chunk->checks.items[i];
+        wanted |= check->offset < end && check->offset + check->length > begin;
+    }
+    if (!wanted)
+        return LDR_OK;
+    if (worker->run->uploader)
+        LDR_TRY(ldr_uploader_reclaim(worker->run->uploader, worker->slot, error));
+    LDR_TRY(read_buffered(worker, begin, worker->buffer, end - begin, error));
+    check_bytes(worker, begin, worker->buffer, end - begin);
+    return LDR_OK;
 }
 
 static ldr_status read_in_place(ldr_worker *worker, ldr_error *error) {
     const ldr_chunk *chunk = worker->chunk;
+    uint64_t end = chunk->offset;
     prepare_pages(worker);
     for (size_t i = 0; i < chunk->pieces.count; i++) {
         const ldr_transfer *piece = &chunk->pieces.items[i];
-        LDR_TRY(read_buffered(worker, piece->source_offset, piece->copy.destination,
-                              ldr_source_span(&piece->copy), error));
+        uint64_t span = ldr_source_span(&piece->copy);
+        LDR_TRY(check_gap(worker, end, piece->source_offset, error));
+        LDR_TRY(read_buffered(worker, piece->source_offset, piece->copy.destination, span, error));
+        check_bytes(worker, piece->source_offset, piece->copy.destination, span);
+        end = piece->source_offset + span;
     }
     end_stage(worker, LDR_PHASE_READ, 0);
     atomic_fetch_add(&worker->run->written, chunk->wanted);
@@ -93,6 +128,8 @@ static ldr_status read_in_place(ldr_worker *worker, ldr_error *error) {
 /* Packs the wanted rows into the slot, and points the pieces at them. */
 static ldr_status read_rows(ldr_worker *worker, ldr_error *error) {
     char *next = worker->buffer;
+    if (worker->chunk->prefetch)
+        ldr_source_prefetch(worker->chunk->source, worker->chunk->offset, worker->chunk->length);
     for (size_t i = 0; i < worker->chunk->pieces.count; i++) {
         ldr_transfer *piece = &worker->chunk->pieces.items[i];
         ldr_copy *copy = &piece->copy;
@@ -121,6 +158,7 @@ static ldr_status read_range(ldr_worker *worker, bool direct, ldr_error *error) 
                                                  : staging_offset(chunk->offset));
     if (!direct_bytes)
         LDR_TRY(read_buffered(worker, chunk->offset, start, chunk->length, error));
+    check_bytes(worker, chunk->offset, start, chunk->length);
     for (size_t i = 0; i < chunk->pieces.count; i++) {
         ldr_transfer *piece = &chunk->pieces.items[i];
         piece->copy.source = start + (piece->source_offset - chunk->offset);
@@ -151,12 +189,15 @@ static ldr_status upload_pieces(ldr_worker *worker, ldr_error *error) {
 
 static uint64_t transform_piece(ldr_worker *worker, const ldr_transfer *piece) {
     ldr_run_targets *run = worker->run;
+    ldr_inspector *inspector = target_of(worker, piece)->inspector;
     int64_t rows = piece->copy.rows, columns = piece->copy.columns;
     int64_t band_rows = LDR_MAX(BAND_ELEMENTS / columns, 1);
     for (int64_t row = 0; row < rows && !atomic_load(&run->stopped); row += band_rows) {
         ldr_copy band =
             ldr_copy_part(&piece->copy, row, LDR_MIN(band_rows, rows - row), 0, columns);
-        if (ldr_copy_cpu(&band))
+        if (inspector)
+            inspector->inspect(inspector, &band);
+        else if (ldr_copy_cpu(&band))
             atomic_store(&run->overflowed[piece->target], true);
     }
     return ldr_bytes_written(&piece->copy);
@@ -180,7 +221,9 @@ ldr_status ldr_worker_do_chunk(ldr_worker *worker, ldr_chunk *chunk, bool direct
     worker->clock = uv_hrtime();
     for (size_t i = 0; i < worker->chunk->pieces.count; i++) {
         ldr_transfer *piece = &worker->chunk->pieces.items[i];
-        piece->copy.destination = (char *)target_of(worker, piece)->data + piece->target_offset;
+        const ldr_target *target = target_of(worker, piece);
+        piece->copy.destination =
+            target->inspector ? NULL : (char *)target->data + piece->target_offset;
     }
     if (!direct && fits_in_place(worker))
         return read_in_place(worker, error);

@@ -3,6 +3,7 @@
 #define LDR_LOAD_WORKER_H
 
 #include "host/device/upload.h"
+#include "host/load/checker.h"
 #include "host/load/pages.h"
 #include "host/load/profile.h"
 #include "host/load/schedule.h"
@@ -13,6 +14,7 @@ typedef struct ldr_run_targets {
     const ldr_target *targets;
     atomic_bool *overflowed; /* for each target */
     ldr_uploader *uploader;  /* NULL if every target is in host memory */
+    ldr_checker *checker;
     ldr_pages pages;
     atomic_uint_fast64_t written; /* bytes that progress has yet to count */
     atomic_bool stopped;

@@ -18,6 +18,11 @@ typedef enum ldr_layout {
 const char *ldr_layout_name(ldr_layout layout);
 
 typedef enum ldr_io_mode { LDR_IO_AUTO, LDR_IO_DIRECT, LDR_IO_BUFFERED } ldr_io_mode;
+typedef enum ldr_checksum_mode {
+    LDR_CHECKSUMS_AUTO,
+    LDR_CHECKSUMS_ALL,
+    LDR_CHECKSUMS_NONE
+} ldr_checksum_mode;
 typedef enum ldr_device_kind { LDR_DEVICE_AUTO, LDR_DEVICE_CPU, LDR_DEVICE_CUDA } ldr_device_kind;
 typedef enum ldr_export_format { LDR_FORMAT_SAFETENSORS, LDR_FORMAT_PADDLE } ldr_export_format;
 
@@ -60,6 +65,7 @@ typedef struct ldr_settings {
 
     /* How to read it */
     ldr_io_mode io;
+    ldr_checksum_mode checksums;
     int threads; /* 0 for automatic */
 
     /* Exports */

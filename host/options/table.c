@@ -24,6 +24,9 @@ static const ldr_choice dtypes[] = {{"auto", LDR_DTYPE_NONE}, {"fp32", LDR_F32},
 static const ldr_choice io_modes[] = {
     {"auto", LDR_IO_AUTO}, {"direct", LDR_IO_DIRECT}, {"buffered", LDR_IO_BUFFERED}, {0}};
 
+static const ldr_choice checksum_modes[] = {
+    {"auto", LDR_CHECKSUMS_AUTO}, {"all", LDR_CHECKSUMS_ALL}, {"none", LDR_CHECKSUMS_NONE}, {0}};
+
 static const ldr_choice formats[] = {
     {"safetensors", LDR_FORMAT_SAFETENSORS}, {"paddle", LDR_FORMAT_PADDLE}, {0}};
 
@@ -62,6 +65,7 @@ const ldr_option ldr_option_table[] = {
     {OPTION(name, NAME, CALLER)},
 
     {OPTION(io, CHOICE, METHOD), .choices = io_modes, .server_default = true},
+    {OPTION(checksums, CHOICE, CHECKING), .choices = checksum_modes, .server_default = true},
     {OPTION(threads, COUNT, METHOD), RANGE(1, 1024), .server_default = true},
 
     {OPTION(format, CHOICE, CONTENT), .choices = formats},

@@ -52,6 +52,14 @@ bool ldr_source_is_cold(const ldr_source *source, const uint64_t *offsets, size_
     return cold * 2 > count;
 }
 
+void ldr_source_prefetch(const ldr_source *source, uint64_t offset, uint64_t length) {
+    /* The kernel cuts each request to the device's read-ahead, which may be this small. */
+    const uint64_t step = 128 * LDR_KIB;
+    for (uint64_t done = 0; ldr_source_is_file(source) && done < length; done += step)
+        posix_fadvise(ldr_source_descriptor(source), (off_t)(offset + done),
+                      (off_t)LDR_MIN(step, length - done), POSIX_FADV_WILLNEED);
+}
+
 void ldr_direct_close(ldr_direct *direct) {
     if (direct->source && direct->descriptor >= 0)
         close(direct->descriptor);

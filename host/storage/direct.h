@@ -9,6 +9,8 @@ enum { LDR_DIRECT_ALIGNMENT = 4096 };
 bool ldr_source_is_file(const ldr_source *source);
 /* Whether most of the bytes at these offsets are outside the page cache. False if unknown. */
 bool ldr_source_is_cold(const ldr_source *source, const uint64_t *offsets, size_t count);
+/* Has the page cache fetch a range of a local file, in large reads. */
+void ldr_source_prefetch(const ldr_source *source, uint64_t offset, uint64_t length);
 
 /* One thread's direct descriptor for the source that it read last. Start it zeroed. */
 typedef struct ldr_direct {

@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
+#include <stdio.h>
 #include <sys/stat.h>
 #include <unistd.h>
 #include <uv.h>
@@ -17,6 +18,7 @@ enum { READ_COST = 1024 };
 
 typedef struct local_file {
     int descriptor;
+    struct stat opened; /* as it was then */
 } local_file;
 
 int ldr_source_descriptor(const ldr_source *source) {
@@ -69,12 +71,31 @@ static ldr_status list(ldr_files *files, ldr_folder *folder, ldr_error *error) {
     return status;
 }
 
-static ldr_file_identity identity_of(const struct stat *facts) {
+static int64_t nanoseconds_of(struct timespec time) {
     /* Unsigned, since a file may claim any date. */
-    uint64_t modified_ns =
-        (uint64_t)facts->st_mtim.tv_sec * 1000000000 + (uint64_t)facts->st_mtim.tv_nsec;
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec);
+}
+
+static ldr_file_identity identity_of(const struct stat *facts) {
     return (ldr_file_identity){facts->st_dev, facts->st_ino, (uint64_t)facts->st_size,
-                               (int64_t)modified_ns};
+                               nanoseconds_of(facts->st_mtim), nanoseconds_of(facts->st_ctim)};
+}
+
+/* The hub's cache names a large file blobs/DIGEST, and Ollama's, blobs/sha256-DIGEST. */
+static void find_sha256(ldr_source *source, int descriptor) {
+    char path[PATH_MAX];
+    ssize_t length = readlink(ldr_descriptor_path_of(descriptor).text, path, sizeof path - 1);
+    size_t digits = sizeof source->sha256 - 1;
+    if (length <= (ssize_t)digits)
+        return;
+    path[length] = '\0';
+    char *name = path + length - digits;
+    if (strspn(name, "0123456789abcdef") != digits)
+        return;
+    memcpy(source->sha256, name, digits);
+    *name = '\0';
+    if (!ldr_ends_with(path, "/blobs/") && !ldr_ends_with(path, "/blobs/sha256-"))
+        source->sha256[0] = '\0';
 }
 
 static ldr_status open_failure(const char *path, int number, ldr_error *error) {
@@ -109,8 +130,9 @@ static ldr_status adopt_file(ldr_files *files, ldr_source *source, int descripto
     source->identity = identity_of(&facts);
     source->size = source->identity.size;
     source->request_cost = READ_COST;
+    find_sha256(source, descriptor);
     source->handle =
-        ldr_arena_copy(&files->arena, &(local_file){descriptor}, 1, sizeof(local_file));
+        ldr_arena_copy(&files->arena, &(local_file){descriptor, facts}, 1, sizeof(local_file));
     return source->handle ? LDR_OK : ldr_out_of_memory(error);
 }
 
@@ -178,6 +200,19 @@ static ldr_status read_file(const ldr_source *source, uint64_t offset, void *buf
     return failure ? ldr_read_failure(source, offset, failure, error) : LDR_OK;
 }
 
+/* `cp -p` sets the time of modification back, which leaves only the inode's time to show a write.
+ * That also moves when the file gains or loses a name, or gets another mode or owner; a file that
+ * is replaced by a rename stays whole for those who have it open. */
+static bool was_rewritten(const ldr_source *source, const struct stat *now) {
+    const struct stat *then = &((const local_file *)source->handle)->opened;
+    struct stat named;
+    return nanoseconds_of(now->st_ctim) != source->identity.changed_ns &&
+           now->st_nlink == then->st_nlink && now->st_mode == then->st_mode &&
+           now->st_uid == then->st_uid && now->st_gid == then->st_gid &&
+           stat(source->path, &named) == 0 && named.st_dev == now->st_dev &&
+           named.st_ino == now->st_ino;
+}
+
 static ldr_status check_unchanged(const ldr_source *source, ldr_error *error) {
     struct stat facts;
     if (fstat(ldr_source_descriptor(source), &facts) != 0)
@@ -185,12 +220,33 @@ static ldr_status check_unchanged(const ldr_source *source, ldr_error *error) {
     ldr_file_identity now = identity_of(&facts);
     if (now.size < source->size)
         return shrank(source, error);
-    if (now.size != source->size || now.modified_ns != source->identity.modified_ns)
+    if (now.size != source->size || now.modified_ns != source->identity.modified_ns ||
+        was_rewritten(source, &facts))
         return ldr_fail(error, LDR_ERROR_IO,
                         "%s changed after it was opened, so the weights could mix two versions. "
                         "Try again once nothing is writing to it",
                         source->path);
     return LDR_OK;
+}
+
+void ldr_source_warn_if_unfinished(const ldr_source *source, const ldr_warnings *warnings) {
+    int descriptor = ldr_source_descriptor(source);
+    if (descriptor < 0)
+        return;
+    off_t hole = lseek(descriptor, 0, SEEK_HOLE);
+    char control[PATH_MAX];
+    if (hole >= 0 && (uint64_t)hole < source->size)
+        ldr_warn(warnings,
+                 "%s has holes, the first at byte %" PRIu64 ", which read as zeros. Unless it was "
+                 "stored sparse on purpose, it is an incomplete download: let that finish, or "
+                 "download it again",
+                 source->path, (uint64_t)hole);
+    else if (snprintf(control, sizeof control, "%s.aria2", source->path) < (int)sizeof control &&
+             access(control, F_OK) == 0)
+        ldr_warn(warnings,
+                 "%s may be an incomplete download: aria2's control file is still beside it. Let "
+                 "the download finish",
+                 source->path);
 }
 
 const ldr_store ldr_local_store = {

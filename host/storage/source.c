@@ -109,6 +109,21 @@ ldr_status ldr_files_add_memory(ldr_files *files, const char *name, const void *
     return LDR_OK;
 }
 
+ldr_status ldr_files_add_digests(ldr_files *files, const ldr_digest *digests, size_t count,
+                                 ldr_error *error) {
+    if (count == 0)
+        return LDR_OK;
+    ldr_digest *copies = ldr_arena_copy(&files->arena, digests, count, sizeof *digests);
+    if (!copies)
+        return ldr_out_of_memory(error);
+    for (size_t i = 0; i < count; i++) {
+        ldr_source *source = files->sources.items[copies[i].source->number];
+        if (source->digest_count++ == 0)
+            source->digests = &copies[i];
+    }
+    return LDR_OK;
+}
+
 void ldr_files_close(ldr_files *files) {
     for (size_t i = 0; i < files->sources.count; i++)
         if (files->sources.items[i]->store->close)

@@ -4,12 +4,14 @@
 #define LDR_STORAGE_SOURCE_H
 
 #include "host/base/list.h"
+#include "host/storage/digest.h"
 #include "host/storage/path.h"
 
 /* Which file this is, and whether it has changed. */
 typedef struct ldr_file_identity {
     uint64_t device, inode, size;
     int64_t modified_ns;
+    int64_t changed_ns; /* of a local file's inode, which no program can set back; else 0 */
 } ldr_file_identity;
 
 typedef struct ldr_source {
@@ -17,7 +19,10 @@ typedef struct ldr_source {
     uint64_t size;
     uint32_t number; /* its position in ldr_files */
     ldr_file_identity identity;
-    uint64_t request_cost; /* a read of its own takes about as long as this many bytes more */
+    uint64_t request_cost;     /* a read of its own takes about as long as this many bytes more */
+    const ldr_digest *digests; /* every pipeline that reads the source checks these */
+    size_t digest_count;
+    char sha256[65]; /* the whole file's, in lower-case hexadecimal, if its store knows; else "" */
     const struct ldr_store *store; /* these two are private to storage/ */
     void *handle;
 } ldr_source;
@@ -58,6 +63,10 @@ ldr_status ldr_files_open(ldr_files *files, const char *path, ldr_source **sourc
 /* A source over a copy of `bytes`, for data that a file holds only in encoded form. */
 ldr_status ldr_files_add_memory(ldr_files *files, const char *name, const void *bytes, size_t size,
                                 ldr_source **source, ldr_error *error);
+/* Gives the digests to their sources, which are among `files` and have none yet. Those of one
+ * source stand together. */
+ldr_status ldr_files_add_digests(ldr_files *files, const ldr_digest *digests, size_t count,
+                                 ldr_error *error);
 void ldr_files_close(ldr_files *files);
 
 /* Fails, as a truncated file, unless the source holds that range. */
@@ -65,6 +74,8 @@ ldr_status ldr_source_check_range(const ldr_source *source, uint64_t offset, uin
                                   ldr_error *error);
 /* Fails if the file has been written to since it was opened. */
 ldr_status ldr_source_check_unchanged(const ldr_source *source, ldr_error *error);
+/* Warns of a local file that looks like a download in progress. */
+void ldr_source_warn_if_unfinished(const ldr_source *source, const ldr_warnings *warnings);
 
 /* Reads exactly `length` bytes, through the page cache, on the calling thread. */
 ldr_status ldr_source_read(const ldr_source *source, uint64_t offset, void *buffer, size_t length,

@@ -8,6 +8,7 @@ local -A values=(
   --dtype '(auto fp32 fp16 bf16)'
   --device '(auto cpu cuda)'
   --io '(auto direct buffered)'
+  --checksums '(auto all none)'
   --format '(safetensors paddle)'
 )
 

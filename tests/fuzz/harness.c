@@ -114,8 +114,8 @@ void check_outcome(ldr_status status, const ldr_checkpoint *checkpoint, const ld
         REQUIRE(tensor->shard >= 0 && tensor->shard < checkpoint->shard_count);
         check_tensor(tensor);
     }
-    for (size_t i = 0; i < checkpoint->crcs.count; i++) {
-        const ldr_crc_range *range = &checkpoint->crcs.items[i];
+    for (size_t i = 0; i < checkpoint->digests.count; i++) {
+        const ldr_digest *range = &checkpoint->digests.items[i];
         REQUIRE(range->offset + range->length <= range->source->size);
     }
 }

@@ -17,7 +17,7 @@ weights = weightloader.load(sys.argv[1], dtype="fp32", device="cpu")
 maps = {line.split()[-1] for line in open("/proc/self/maps") if ".so" in line}
 print(json.dumps([len(weights), numpy.from_dlpack(weights["embedding"])[17].tolist(), list(maps)]))
 """
-BUNDLED = re.compile(r"lib(loader|uv|jansson|xxhash|pcre2|microhttpd|gnutls)")
+BUNDLED = re.compile(r"lib(loader|uv|jansson|xxhash|isal|nettle|pcre2|microhttpd|gnutls)")
 # These need root, fetch the checkout, or would start this suite again.
 NOT_RUN = re.compile(r"^(sudo |git clone |cd loader$|make test|\.ci/run|scripts/).*", re.M)
 

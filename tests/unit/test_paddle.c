@@ -36,7 +36,7 @@ START_TEST(a_set_opens_by_its_folder_its_prefix_or_a_file) {
 END_TEST
 
 START_TEST(a_rank_alone_writes_what_it_writes_among_all) {
-    static const char *const suffixes[] = {".pdparams", ".pdattr", ".loader.json"};
+    static const char *const suffixes[] = {".pdparams", ".pdattr"};
     assert_ok(EXPORT("all/m", SET));
     for (int rank = 0; rank < 8; rank++) {
         assert_ok(EXPORT("each/m", SET, .one_rank = true, .rank = rank));
@@ -48,6 +48,12 @@ START_TEST(a_rank_alone_writes_what_it_writes_among_all) {
             ck_assert(size == expected_size && memcmp(bytes, expected, size) == 0);
         }
     }
+    /* But for what only a process that writes them all can know. */
+    ck_assert_int_eq(
+        run_command("for set in all each; do cat $set/*.json | "
+                    "grep -Ev 'loader.(set|header)' >$set.txt; done; cmp all.txt each.txt")
+            .status,
+        0);
     const char *map = read_file("each/m_dist3.loader.json", NULL);
     assert_contains(map, "\"linear_1.w_0\": \"layers.1.up.weight\"");
     assert_contains(map, "\"linear_1.b_0\": \"layers.1.up.bias\"");

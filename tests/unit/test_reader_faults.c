@@ -49,7 +49,7 @@ static ldr_status open_and_close(bool as_adapter, uint64_t *digest) {
     ldr_status status = as_adapter
                             ? ldr_adapter_open(&files, "m", NULL, &adapter, &test_error)
                             : ldr_checkpoint_open(&files, "m", NULL, checkpoint, &test_error);
-    *digest = json_object_size(checkpoint->config) + checkpoint->crcs.count;
+    *digest = json_object_size(checkpoint->config) + checkpoint->digests.count;
     for (size_t i = 0; i < checkpoint->tensors.count; i++)
         *digest = *digest * 31 + checkpoint->tensors.items[i].pieces->offset;
     for (size_t i = 0; i < adapter.changes.count; i++)

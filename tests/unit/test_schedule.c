@@ -33,7 +33,7 @@ static totals run_schedule(ldr_transfers *transfers, uint64_t window) {
         for (size_t i = 0; i < chunk.pieces.count; i++)
             sum.ragged_pieces += chunk.pieces.items[i].copy.rows % 32 != 0;
     }
-    free(chunk.pieces.items);
+    ldr_chunk_free(&chunk);
     free(transfers->items);
     return sum;
 }
@@ -86,7 +86,7 @@ START_TEST(chunks_hold_every_element_once) {
                 ck_abort_msg("seed %d: a chunk is empty, too long, or misses a piece", (int)round);
         }
         ck_assert_msg(memcmp(actual, expected, sizeof actual) == 0, "seed %d", (int)round);
-        free(chunk.pieces.items);
+        ldr_chunk_free(&chunk);
         free(transfers.items);
     }
 }

@@ -31,11 +31,11 @@ START_TEST(reads_each_container) {
     ck_assert_str_eq(opened.weights_prefix, "");
     assert_counts_up("a", 0, 15);
     assert_counts_up("b", 1000, 7);
-    ck_assert_uint_eq(opened.crcs.count, containers[_i] & ~TORCH_ZIP64 ? 0 : 4);
+    ck_assert_uint_eq(opened.digests.count, containers[_i] & ~TORCH_ZIP64 ? 0 : 4);
     const unsigned char *bytes = (const unsigned char *)read_file("file", NULL);
-    for (size_t i = 0; i < opened.crcs.count; i++) {
-        const ldr_crc_range *range = &opened.crcs.items[i];
-        ck_assert_uint_eq(crc32_z(0, bytes + range->offset, range->length), range->crc);
+    for (size_t i = 0; i < opened.digests.count; i++) {
+        const ldr_digest *range = &opened.digests.items[i];
+        ck_assert_uint_eq(crc32_z(0, bytes + range->offset, range->length), range->expected);
     }
 }
 END_TEST

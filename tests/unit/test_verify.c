@@ -113,19 +113,20 @@ START_TEST(crcs_are_checked_whatever_views_their_bytes) {
                                   .shape = shape,
                                   .pieces = &pieces[i],
                                   .piece_count = 1};
-    ldr_crc_range ranges[] = {{source, "data/0", 0, 16, crc32(0, (Bytef *)values, 16) + _i},
-                              {source, "data/1", 16, 24, crc32(0, (Bytef *)&values[4], 24) + _i}};
-    ldr_checkpoint checkpoint = {
-        .format = "pytorch", .tensors = {tensors, 2, 2}, .crcs = {ranges, 2, 2}};
+    ldr_digest ranges[] = {
+        {source, "data/0", 0, 16, LDR_DIGEST_ZIP_CRC, crc32(0, (Bytef *)values, 16) + _i},
+        {source, "data/1", 16, 24, LDR_DIGEST_ZIP_CRC, crc32(0, (Bytef *)&values[4], 24) + _i}};
+    ldr_checkpoint checkpoint = {.format = "pytorch", .tensors = {tensors, 2, 2}, .files = &files};
+    assert_ok(ldr_files_add_digests(&files, ranges, 2, &test_error));
     ldr_progress progress = {0};
     json_t *report;
-    assert_ok(
-        ldr_verify_checkpoint(&checkpoint, &(ldr_settings){0}, &progress, &report, &test_error));
-    ck_assert_uint_eq(progress.done, 16 + 16 + 24);
+    assert_ok(ldr_verify_checkpoint(&checkpoint, &(ldr_settings){0}, NULL, &progress, &report,
+                                    &test_error));
+    ck_assert_uint_eq(progress.done, 16 + 16);
     ck_assert_uint_eq(progress.total, progress.done);
     ck_assert_int_eq(json_integer_value(json_object_get(report, "checksums")), 2);
     const json_t *findings = json_object_get(report, "findings");
-    ck_assert_uint_eq(json_array_size(findings), _i ? 3 : 1);
+    ck_assert_uint_eq(json_array_size(findings), _i ? 2 : 1);
     const json_t *last = json_array_get(findings, json_array_size(findings) - 1);
     ck_assert_str_eq(json_string_value(json_object_get(last, "name")), "view");
     assert_contains(json_string_value(json_object_get(last, "problem")), _i ? "data/1" : "1 NaN");
@@ -134,7 +135,7 @@ START_TEST(crcs_are_checked_whatever_views_their_bytes) {
 }
 END_TEST
 
-START_TEST(a_row_longer_than_a_batch_is_read_whole) {
+START_TEST(a_row_longer_than_a_chunk_is_read_whole) {
     enum { COLUMNS = 4200000 };
     float *values = calloc(COLUMNS, sizeof *values);
     values[0] = values[COLUMNS - 1] = INFINITY;
@@ -169,6 +170,6 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, nan_and_infinity_are_counted_per_tensor);
     tcase_add_loop_test(tests, one_changed_bit_is_found_even_in_a_replica, 0, 2);
     tcase_add_loop_test(tests, crcs_are_checked_whatever_views_their_bytes, 0, 2);
-    tcase_add_test(tests, a_row_longer_than_a_batch_is_read_whole);
+    tcase_add_test(tests, a_row_longer_than_a_chunk_is_read_whole);
     tcase_add_test(tests, it_can_be_cancelled_and_needs_weights);
 }

@@ -135,12 +135,12 @@ static ldr_status describe(const ldr_torch_file *file, ldr_zero_set *set, ldr_er
 ldr_status ldr_zero_describe(ldr_checkpoint *checkpoint, const char *path, ldr_zero_set *set,
                              ldr_error *error) {
     ldr_torch_file file;
-    size_t listed_crcs = checkpoint->crcs.count;
+    size_t listed_digests = checkpoint->digests.count;
     ldr_status status = open_file(checkpoint, path, &file, error);
     if (status == LDR_OK)
         status = describe(&file, set, error);
     ldr_torch_close(&file);
-    checkpoint->crcs.count = listed_crcs; /* the file is opened again with the others */
+    checkpoint->digests.count = listed_digests; /* the file is opened again with the others */
     return status;
 }
 

@@ -91,6 +91,7 @@ static ldr_status extend_to_set(ldr_checkpoint *checkpoint, const ldr_warnings *
     }
     ldr_forget_tensors(checkpoint);
     ldr_records_forget(checkpoint);
+    checkpoint->digests.count = 0;
     return find_ranks(checkpoint, true, warnings, error);
 }
 
@@ -144,5 +145,6 @@ ldr_status ldr_export_finish(ldr_checkpoint *checkpoint, const ldr_warnings *war
         return LDR_OK;
     }
     LDR_TRY(require_shards(checkpoint, error));
+    LDR_TRY(ldr_records_match_set(checkpoint, error));
     return prefer_config_file(checkpoint, error);
 }

@@ -131,8 +131,9 @@ static ldr_status list_member(ldr_checkpoint *checkpoint, ldr_zip *zip, ldr_zip_
     if (!ldr_map_put(&zip->by_name, member->name, 0, member))
         return ldr_out_of_memory(error);
     /* PyTorch writes 0 when it is told to compute no CRC. */
-    ldr_crc_range range = {zip->source, member->name, member->offset, member->length, member->crc};
-    if (member->method == STORED && member->crc != 0 && !LDR_PUSH(&checkpoint->crcs, range))
+    ldr_digest digest = {zip->source,    member->name,       member->offset,
+                         member->length, LDR_DIGEST_ZIP_CRC, member->crc};
+    if (member->method == STORED && member->crc != 0 && !LDR_PUSH(&checkpoint->digests, digest))
         return ldr_out_of_memory(error);
     return LDR_OK;
 }
