@@ -44,7 +44,7 @@ const cli_flag cli_flags[] = {
     {"dp", "N", CLI_RANKS, "replicas of those ranks", false},
     {"rank", "R", CLI_RANKS, "only this rank; default: the launcher's, or all", false},
 
-    {"device", "DEVICE", CLI_PLACING, "auto, cpu, cuda or cuda:0,2", false},
+    {"device", "DEVICE", CLI_PLACING, "auto, cpu, cuda, cuda:0,2 or local", false},
     {"max-memory", "BUDGETS", CLI_PLACING, "as in 0=24GiB,1=8GiB,cpu=64GiB", false},
     {"reserve", "SIZE", CLI_PLACING, "keep this much free on each device", false},
     {"context", "TOKENS", CLI_PLACING, "or keep room for a key/value cache this long", false},

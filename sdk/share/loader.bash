@@ -11,7 +11,7 @@ _loader() {
     case $previous in
     --layout) words="fused hf raw" ;;
     --dtype) words="auto fp32 fp16 bf16" ;;
-    --device) words="auto cpu cuda" ;;
+    --device) words="auto cpu cuda local" ;;
     --io) words="auto direct buffered" ;;
     --checksums) words="auto all none" ;;
     --format) words="safetensors paddle" ;;

@@ -6,7 +6,7 @@ local -a commands options match mbegin mend
 local -A values=(
   --layout '(fused hf raw)'
   --dtype '(auto fp32 fp16 bf16)'
-  --device '(auto cpu cuda)'
+  --device '(auto cpu cuda local)'
   --io '(auto direct buffered)'
   --checksums '(auto all none)'
   --format '(safetensors paddle)'
