@@ -9,12 +9,6 @@
 #include <math.h>
 #include <string.h>
 
-#ifdef __CUDACC__
-#define LDR_ELEMENTWISE static __host__ __device__ __forceinline__
-#else
-#define LDR_ELEMENTWISE static inline __attribute__((always_inline))
-#endif
-
 #define LDR_F32_MAGNITUDE 0x7fffffffU
 #define LDR_F32_INFINITY 0x7f800000U
 #define LDR_F32_NAN 0x7fc00000U

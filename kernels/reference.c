@@ -1,5 +1,5 @@
 /* The copy, one element at a time: the definition that the fast kernels are tested against. */
-#include "kernels/convert.h"
+#include "kernels/codecs.h"
 #include "kernels/cpu/float_mode.h"
 
 #if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
@@ -22,6 +22,7 @@ static inline void move_element(void *to, const void *from, int64_t bytes) {
 __attribute__((noinline)) static bool copy_elements(ldr_copy copy) {
     int64_t from_bytes = ldr_element_bytes(copy.source_type);
     int64_t to_bytes = ldr_element_bytes(copy.destination_type);
+    ldr_element from_type = copy.decoding.codec ? LDR_ELEMENT_F32 : copy.source_type;
     bool overflowed = false;
     for (int64_t row = 0; row < copy.rows; row++) {
         for (int64_t column = 0; column < copy.columns; column++) {
@@ -29,9 +30,12 @@ __attribute__((noinline)) static bool copy_elements(ldr_copy copy) {
             int64_t to =
                 row * copy.destination_strides.row + column * copy.destination_strides.column;
             uint64_t bits = 0;
-            move_element(&bits, (const char *)copy.source + from * from_bytes, from_bytes);
-            bits = ldr_converted(copy.source_type, copy.destination_type, &copy.update, row, column,
-                                 bits, &overflowed);
+            if (copy.decoding.codec)
+                bits = ldr_decoded(&copy.decoding, copy.source, copy.source_strides, row, column);
+            else
+                move_element(&bits, (const char *)copy.source + from * from_bytes, from_bytes);
+            bits = ldr_converted(from_type, copy.destination_type, &copy.update, row, column, bits,
+                                 &overflowed);
             move_element((char *)copy.destination + to * to_bytes, &bits, to_bytes);
         }
     }

@@ -6,12 +6,42 @@ static const float *advanced(const float *values, int64_t count) {
     return values ? values + count : NULL;
 }
 
+int64_t ldr_source_offset(const ldr_copy *copy, int64_t row, int64_t column) {
+    const ldr_decoding *decoding = &copy->decoding;
+    if (decoding->codec) {
+        ldr_cell cell = ldr_cell_of(decoding->codec);
+        row = ldr_cell_index(decoding, cell, !decoding->transposed, row);
+        column = ldr_cell_index(decoding, cell, decoding->transposed, column);
+    }
+    return ldr_byte_offset(copy->source_strides, copy->source_type, row, column);
+}
+
+int64_t ldr_source_rows(const ldr_copy *copy) {
+    const ldr_decoding *decoding = &copy->decoding;
+    if (!decoding->codec)
+        return copy->rows;
+    return 1 + ldr_cell_index(decoding, ldr_cell_of(decoding->codec), !decoding->transposed,
+                              copy->rows - 1);
+}
+
+int64_t ldr_rows_within(const ldr_copy *copy, int64_t source_rows) {
+    const ldr_decoding *decoding = &copy->decoding;
+    if (source_rows >= ldr_source_rows(copy))
+        return copy->rows;
+    if (!decoding->codec || source_rows == 0)
+        return source_rows;
+    ldr_cell cell = ldr_cell_of(decoding->codec);
+    int shift = decoding->transposed ? cell.input_shift : cell.output_shift;
+    int64_t first = decoding->transposed ? decoding->input : decoding->output;
+    int64_t step = !decoding->transposed && shift ? decoding->output_step : 1;
+    return ((((first >> shift) + source_rows) << shift) - first + step - 1) / step;
+}
+
 ldr_copy ldr_copy_part(const ldr_copy *copy, int64_t row, int64_t rows, int64_t column,
                        int64_t columns) {
     ldr_copy part = *copy;
     if (copy->source)
-        part.source = (const char *)copy->source +
-                      ldr_byte_offset(copy->source_strides, copy->source_type, row, column);
+        part.source = (const char *)copy->source + ldr_source_offset(copy, row, column);
     if (copy->destination)
         part.destination =
             (char *)copy->destination +
@@ -22,7 +52,21 @@ ldr_copy ldr_copy_part(const ldr_copy *copy, int64_t row, int64_t rows, int64_t 
     part.update.row_gains = advanced(copy->update.row_gains, row);
     part.update.column_factors = advanced(copy->update.column_factors, column);
     part.update.column_gains = advanced(copy->update.column_gains, column);
+    if (copy->decoding.codec) {
+        ldr_decoding *decoding = &part.decoding;
+        decoding->output += (int32_t)(decoding->transposed ? column : row) * decoding->output_step;
+        decoding->input += (int32_t)(decoding->transposed ? row : column);
+    }
     return part;
+}
+
+ldr_copy ldr_copy_stepped(const ldr_copy *copy, int64_t step, int64_t rows) {
+    ldr_copy stepped = *copy;
+    stepped.rows = rows;
+    stepped.decoding.output_step *= (int32_t)step;
+    if (ldr_cell_of(copy->decoding.codec).output_shift == 0)
+        stepped.source_strides.row *= step;
+    return stepped;
 }
 
 ldr_copy ldr_copy_swapped(const ldr_copy *copy) {
@@ -43,24 +87,29 @@ ldr_copy ldr_copy_swapped(const ldr_copy *copy) {
         .column_gains = update->row_gains,
         .scale = update->scale,
     };
+    swapped.decoding.transposed = copy->decoding.codec && !copy->decoding.transposed;
     return swapped;
 }
 
-static uint64_t span(int64_t rows, int64_t columns, ldr_strides strides, ldr_element type) {
-    int64_t last = ldr_byte_offset(strides, type, rows - 1, columns - 1);
-    return (uint64_t)(last + ldr_element_bytes(type));
+static uint64_t source_span(const ldr_copy *copy, int64_t rows) {
+    int64_t bytes = copy->decoding.codec ? ldr_cell_of(copy->decoding.codec).bytes
+                                         : ldr_element_bytes(copy->source_type);
+    return (uint64_t)(ldr_source_offset(copy, rows - 1, copy->columns - 1) + bytes);
 }
 
 uint64_t ldr_row_span(const ldr_copy *copy) {
-    return span(1, copy->columns, copy->source_strides, copy->source_type);
+    return source_span(copy, 1);
 }
 
 uint64_t ldr_source_span(const ldr_copy *copy) {
-    return span(copy->rows, copy->columns, copy->source_strides, copy->source_type);
+    return source_span(copy, copy->rows);
 }
 
 uint64_t ldr_target_span(const ldr_copy *copy) {
-    return span(copy->rows, copy->columns, copy->destination_strides, copy->destination_type);
+    ldr_element type = copy->destination_type;
+    int64_t last =
+        ldr_byte_offset(copy->destination_strides, type, copy->rows - 1, copy->columns - 1);
+    return (uint64_t)(last + ldr_element_bytes(type));
 }
 
 uint64_t ldr_bytes_written(const ldr_copy *copy) {

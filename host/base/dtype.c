@@ -4,29 +4,33 @@
 #include "host/base/text.h"
 
 static const ldr_dtype_info dtypes[LDR_DTYPE_COUNT] = {
-    [LDR_DTYPE_NONE] = {"auto", NULL, 1, 1, LDR_ELEMENT_BITS8},
-    [LDR_F16] = {"F16", "float16", 1, 2, LDR_ELEMENT_F16},
-    [LDR_BF16] = {"BF16", "bfloat16", 1, 2, LDR_ELEMENT_BF16},
-    [LDR_F32] = {"F32", "float32", 1, 4, LDR_ELEMENT_F32},
-    [LDR_F64] = {"F64", "float64", 1, 8, LDR_ELEMENT_F64},
-    [LDR_BOOL] = {"BOOL", "bool", 1, 1, LDR_ELEMENT_BITS8},
-    [LDR_U8] = {"U8", "uint8", 1, 1, LDR_ELEMENT_BITS8},
-    [LDR_I8] = {"I8", "int8", 1, 1, LDR_ELEMENT_BITS8},
-    [LDR_U16] = {"U16", "uint16", 1, 2, LDR_ELEMENT_BITS16},
-    [LDR_I16] = {"I16", "int16", 1, 2, LDR_ELEMENT_BITS16},
-    [LDR_U32] = {"U32", "uint32", 1, 4, LDR_ELEMENT_BITS32},
-    [LDR_I32] = {"I32", "int32", 1, 4, LDR_ELEMENT_BITS32},
-    [LDR_U64] = {"U64", "uint64", 1, 8, LDR_ELEMENT_BITS64},
-    [LDR_I64] = {"I64", "int64", 1, 8, LDR_ELEMENT_BITS64},
-    [LDR_C64] = {"C64", "complex64", 1, 8, LDR_ELEMENT_BITS64},
-    [LDR_F8_E4M3] = {"F8_E4M3", "float8_e4m3fn", 1, 1, LDR_ELEMENT_BITS8},
-    [LDR_F8_E5M2] = {"F8_E5M2", "float8_e5m2", 1, 1, LDR_ELEMENT_BITS8},
-    [LDR_F8_E8M0] = {"F8_E8M0", "float8_e8m0fnu", 1, 1, LDR_ELEMENT_BITS8},
-    [LDR_F8_E4M3FNUZ] = {"F8_E4M3FNUZ", "float8_e4m3fnuz", 1, 1, LDR_ELEMENT_BITS8},
-    [LDR_F8_E5M2FNUZ] = {"F8_E5M2FNUZ", "float8_e5m2fnuz", 1, 1, LDR_ELEMENT_BITS8},
-    [LDR_F6_E2M3] = {"F6_E2M3", NULL, 4, 3, LDR_ELEMENT_BITS8},
-    [LDR_F6_E3M2] = {"F6_E3M2", NULL, 4, 3, LDR_ELEMENT_BITS8},
-    [LDR_F4] = {"F4", NULL, 2, 1, LDR_ELEMENT_BITS8},
+    [LDR_DTYPE_NONE] = {"auto", NULL, 1, 1, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+    [LDR_F16] = {"F16", "float16", 1, 2, LDR_ELEMENT_F16, LDR_CODEC_NONE},
+    [LDR_BF16] = {"BF16", "bfloat16", 1, 2, LDR_ELEMENT_BF16, LDR_CODEC_NONE},
+    [LDR_F32] = {"F32", "float32", 1, 4, LDR_ELEMENT_F32, LDR_CODEC_NONE},
+    [LDR_F64] = {"F64", "float64", 1, 8, LDR_ELEMENT_F64, LDR_CODEC_NONE},
+    [LDR_BOOL] = {"BOOL", "bool", 1, 1, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+    [LDR_U8] = {"U8", "uint8", 1, 1, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+    [LDR_I8] = {"I8", "int8", 1, 1, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+    [LDR_U16] = {"U16", "uint16", 1, 2, LDR_ELEMENT_BITS16, LDR_CODEC_NONE},
+    [LDR_I16] = {"I16", "int16", 1, 2, LDR_ELEMENT_BITS16, LDR_CODEC_NONE},
+    [LDR_U32] = {"U32", "uint32", 1, 4, LDR_ELEMENT_BITS32, LDR_CODEC_NONE},
+    [LDR_I32] = {"I32", "int32", 1, 4, LDR_ELEMENT_BITS32, LDR_CODEC_NONE},
+    [LDR_U64] = {"U64", "uint64", 1, 8, LDR_ELEMENT_BITS64, LDR_CODEC_NONE},
+    [LDR_I64] = {"I64", "int64", 1, 8, LDR_ELEMENT_BITS64, LDR_CODEC_NONE},
+    [LDR_C64] = {"C64", "complex64", 1, 8, LDR_ELEMENT_BITS64, LDR_CODEC_NONE},
+    [LDR_F8_E4M3] = {"F8_E4M3", "float8_e4m3fn", 1, 1, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+    [LDR_F8_E5M2] = {"F8_E5M2", "float8_e5m2", 1, 1, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+    [LDR_F8_E8M0] = {"F8_E8M0", "float8_e8m0fnu", 1, 1, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+    [LDR_F8_E4M3FNUZ] = {"F8_E4M3FNUZ", "float8_e4m3fnuz", 1, 1, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+    [LDR_F8_E5M2FNUZ] = {"F8_E5M2FNUZ", "float8_e5m2fnuz", 1, 1, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+    [LDR_F6_E2M3] = {"F6_E2M3", NULL, 4, 3, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+    [LDR_F6_E3M2] = {"F6_E3M2", NULL, 4, 3, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+    [LDR_F4] = {"F4", NULL, 2, 1, LDR_ELEMENT_BITS8, LDR_CODEC_NONE},
+#define X(name, bytes, output_shift, input_shift) \
+    [LDR_##name] = {#name, NULL, 1 << (input_shift), bytes, LDR_ELEMENT_BITS8, LDR_CODEC_##name},
+    LDR_BLOCK_CODECS(X)
+#undef X
 };
 
 const ldr_dtype_info *ldr_dtype_of(ldr_dtype dtype) {
@@ -59,6 +63,8 @@ bool ldr_shape_bytes(ldr_dtype dtype, const int64_t *shape, int ndim, uint64_t *
             elements > LDR_MAX_BYTES)
             return false;
     }
+    if (dtypes[dtype].codec && (ndim == 0 || shape[ndim - 1] % dtypes[dtype].block_elements != 0))
+        return false;
     if (empty)
         elements = 0;
     *bytes = elements / dtypes[dtype].block_elements * dtypes[dtype].block_bytes;

@@ -31,18 +31,23 @@ typedef enum ldr_dtype {
     LDR_F6_E2M3,
     LDR_F6_E3M2,
     LDR_F4,
-    LDR_DTYPE_COUNT
+/* ggml's blocks, LDR_Q8_0 and so on. They run along the last axis. */
+#define X(name, ...) LDR_##name,
+    LDR_BLOCK_CODECS(X)
+#undef X
+        LDR_DTYPE_COUNT
 } ldr_dtype;
 
 typedef struct ldr_dtype_info {
-    const char *name;       /* safetensors' */
+    const char *name;       /* safetensors', or ggml's for its blocks */
     const char *torch_name; /* after "torch."; NULL if there is none */
     uint32_t block_elements, block_bytes;
     ldr_element element; /* what the kernels move: one element, or one byte of a packed type */
+    ldr_codec codec;     /* of ggml's blocks; else NONE */
 } ldr_dtype_info;
 
 const ldr_dtype_info *ldr_dtype_of(ldr_dtype dtype);
-/* From safetensors' name, or from PyTorch's with or without "torch.". NONE if unknown. */
+/* From that name, or from PyTorch's with or without "torch.". NONE if unknown. */
 ldr_dtype ldr_dtype_named(const char *name);
 ldr_dtype ldr_dtype_from_torch(const char *name);
 
@@ -51,7 +56,8 @@ static inline bool ldr_dtype_castable(ldr_dtype dtype) {
     return dtype >= LDR_F16 && dtype <= LDR_F64;
 }
 
-/* False if a size is negative, the tensor exceeds LDR_MAX_BYTES, or it ends inside a block. */
+/* False if a size is negative, the tensor exceeds LDR_MAX_BYTES, or it ends inside a block.
+ * With ggml's blocks, each row must end with one. */
 bool ldr_shape_bytes(ldr_dtype dtype, const int64_t *shape, int ndim, uint64_t *bytes);
 
 /* Plans see every tensor as a matrix: its last axis is the columns, and the others are the rows.

@@ -11,7 +11,7 @@
 #include <string.h>
 #include <uv.h>
 
-enum { MAX_OPERANDS = 4, OPERAND_ALIGNMENT = 4, HALVING_MULTIPLE = 64 };
+enum { MAX_OPERANDS = 8, OPERAND_ALIGNMENT = 4, HALVING_MULTIPLE = 64 };
 
 /* `height` runs of `width` elements, as named by two fields of a copy. */
 typedef struct operand {
@@ -19,6 +19,11 @@ typedef struct operand {
     int64_t *pitch; /* the field that holds the elements from run to run; NULL for one run */
     int64_t width, height, element_bytes;
 } operand;
+
+typedef struct operand_list {
+    operand items[MAX_OPERANDS];
+    ldr_scales scales;
+} operand_list;
 
 /* An operand's bytes, and where on a GPU they lie, with no gaps between the runs. */
 typedef struct placed_operand {
@@ -53,19 +58,26 @@ static const char *address_in(const operand *item) {
     return address;
 }
 
-static size_t operands_of(ldr_copy *copy, operand found[MAX_OPERANDS]) {
+/* Copies share their scales, so it takes them into `operands`, and names the fields there. */
+static size_t operands_of(ldr_copy *copy, operand_list *operands) {
     ldr_update *update = &copy->update;
+    ldr_scales *scales = &operands->scales;
+    *scales = copy->decoding.scales ? *copy->decoding.scales : (ldr_scales){0};
     int64_t rank = update->rank, gains = rank > 0, size = sizeof(float);
     const operand all[MAX_OPERANDS] = {
         {&update->row_factors, &update->row_pitch, copy->rows, rank, size},
         {&update->column_factors, &update->column_pitch, copy->columns, rank, size},
         {&update->row_gains, NULL, copy->rows, gains, size},
         {&update->column_gains, NULL, copy->columns, gains, size},
+        {&scales->scales, NULL, scales->count, 1, size},
+        {&scales->zeros, NULL, scales->count, 1, size},
+        {&scales->groups, NULL, scales->input_count, 1, sizeof *scales->groups},
+        {&scales->levels, NULL, 16, 1, size},
     };
     size_t count = 0;
     for (size_t i = 0; i < MAX_OPERANDS; i++)
         if (all[i].height > 0 && address_in(&all[i]))
-            found[count++] = all[i];
+            operands->items[count++] = all[i];
     return count;
 }
 
@@ -78,16 +90,15 @@ static int device_of(const waves *all, const ldr_transfer *transfer) {
     return all->run->targets[transfer->target].device;
 }
 
-static size_t gpu_operands_of(const waves *all, ldr_transfer *transfer,
-                              operand found[MAX_OPERANDS]) {
+static size_t gpu_operands_of(const waves *all, ldr_transfer *transfer, operand_list *found) {
     return device_of(all, transfer) == LDR_HOST ? 0 : operands_of(&transfer->copy, found);
 }
 
 static size_t bytes_needed(const waves *all, ldr_transfer *transfer) {
-    operand found[MAX_OPERANDS];
+    operand_list found;
     size_t bytes = 0;
-    for (size_t i = gpu_operands_of(all, transfer, found); i-- > 0;)
-        bytes += room_for(&found[i]);
+    for (size_t i = gpu_operands_of(all, transfer, &found); i-- > 0;)
+        bytes += room_for(&found.items[i]);
     return bytes;
 }
 
@@ -130,17 +141,17 @@ typedef struct placing {
 
 static ldr_status place_operands(waves *all, ldr_transfer *transfer, placing *result,
                                  ldr_error *error) {
-    operand found[MAX_OPERANDS];
+    operand_list found;
     int device = device_of(all, transfer);
     *result = (placing){.fits = true};
-    for (size_t i = 0, count = gpu_operands_of(all, transfer, found); i < count; i++) {
-        placed_operand wanted = describe(&found[i], device);
+    for (size_t i = 0, count = gpu_operands_of(all, transfer, &found); i < count; i++) {
+        placed_operand wanted = describe(&found.items[i], device);
         if (ldr_map_get(&all->by_key, wanted.key, device)) {
             result->shares = true;
             continue;
         }
         wanted.offset = all->spaces[device].used;
-        all->spaces[device].used += room_for(&found[i]);
+        all->spaces[device].used += room_for(&found.items[i]);
         result->fits &= all->spaces[device].used <= all->capacity;
         placed_operand *placed = ldr_arena_copy(&all->arena, &wanted, 1, sizeof wanted);
         if (!placed || !LDR_PUSH(&all->placed, placed) ||
@@ -248,17 +259,23 @@ static ldr_status send_operands(waves *all, ldr_error *error) {
     return LDR_OK;
 }
 
-static void point_at_gpu(const waves *all, ldr_transfer *transfer) {
-    operand found[MAX_OPERANDS];
+/* False when memory runs out. */
+static bool point_at_gpu(waves *all, ldr_transfer *transfer) {
+    operand_list found;
     int device = device_of(all, transfer);
-    for (size_t i = gpu_operands_of(all, transfer, found); i-- > 0;) {
+    for (size_t i = gpu_operands_of(all, transfer, &found); i-- > 0;) {
         const placed_operand *placed =
-            ldr_map_get(&all->by_key, describe(&found[i], device).key, device);
+            ldr_map_get(&all->by_key, describe(&found.items[i], device).key, device);
         const char *address = (const char *)all->spaces[device].block.data + placed->offset;
-        memcpy(found[i].pointer, &address, sizeof address);
-        if (found[i].pitch)
-            *found[i].pitch = found[i].width;
+        memcpy(found.items[i].pointer, &address, sizeof address);
+        if (found.items[i].pitch)
+            *found.items[i].pitch = found.items[i].width;
     }
+    if (device == LDR_HOST || !transfer->copy.decoding.scales)
+        return true;
+    transfer->copy.decoding.scales =
+        ldr_arena_copy(&all->arena, &found.scales, 1, sizeof found.scales);
+    return transfer->copy.decoding.scales;
 }
 
 static void forget_wave(waves *all) {
@@ -279,8 +296,8 @@ static ldr_status run_waves(waves *all, ldr_transfers *transfers, ldr_progress *
         LDR_TRY(choose_wave(all, transfers, first, &end, error));
         LDR_TRY(send_operands(all, error));
         for (size_t i = first; i < end; i++) {
-            point_at_gpu(all, &transfers->items[i]);
-            if (!LDR_PUSH(&all->transfers, transfers->items[i]))
+            if (!point_at_gpu(all, &transfers->items[i]) ||
+                !LDR_PUSH(&all->transfers, transfers->items[i]))
                 return ldr_out_of_memory(error);
         }
         LDR_TRY(ldr_dispatch(all->pipeline, &all->transfers, all->run, progress, error));

@@ -4,8 +4,7 @@ ldr_transfer ldr_transfer_slice(const ldr_transfer *transfer, int64_t row, int64
                                 int64_t column, int64_t columns) {
     const ldr_copy *copy = &transfer->copy;
     ldr_transfer slice = *transfer;
-    slice.source_offset +=
-        (uint64_t)ldr_byte_offset(copy->source_strides, copy->source_type, row, column);
+    slice.source_offset += (uint64_t)ldr_source_offset(copy, row, column);
     slice.target_offset +=
         (uint64_t)ldr_byte_offset(copy->destination_strides, copy->destination_type, row, column);
     slice.copy = ldr_copy_part(copy, row, rows, column, columns);

@@ -13,6 +13,8 @@ typedef struct ldr_transfer {
     size_t target;            /* position in the run's targets */
     uint64_t target_offset;   /* bytes */
     ldr_copy copy;            /* with NULL pointers */
+    /* For a copy that decodes, the matrix. The pipeline reads its scales. */
+    const struct ldr_packed *packed;
 } ldr_transfer;
 
 typedef LDR_LIST(ldr_transfer) ldr_transfers;

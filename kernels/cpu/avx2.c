@@ -43,5 +43,43 @@ INLINED void stream(char *out, vector value) {
     _mm256_stream_si256((vector *)out, value);
 }
 
+INLINED vector load_bytes(const uint8_t *in) {
+    return _mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i_u *)in));
+}
+
+INLINED vector load_signed_bytes(const uint8_t *in) {
+    return _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i_u *)in));
+}
+
+/* In each lane, the word of eight nibbles that holds the lane's. */
+INLINED vector load_nibble_words(const uint8_t *in) {
+    int32_t word;
+    memcpy(&word, in, sizeof word);
+    return _mm256_set1_epi32(word);
+}
+
+INLINED floats look_up(const float table[16], vector codes) {
+    return _mm256_blendv_ps(_mm256_permutevar8x32_ps(_mm256_loadu_ps(table), codes),
+                            _mm256_permutevar8x32_ps(_mm256_loadu_ps(table + 8), codes),
+                            (floats)_mm256_slli_epi32(codes, 28));
+}
+
+INLINED uint32_t highest_lane(vector lanes) {
+    __m128i most = _mm_max_epu32(_mm256_castsi256_si128(lanes), _mm256_extracti128_si256(lanes, 1));
+    most = _mm_max_epu32(most, _mm_shuffle_epi32(most, 0x4e));
+    return (uint32_t)_mm_cvtsi128_si32(_mm_max_epu32(most, _mm_shuffle_epi32(most, 0xb1)));
+}
+
+/* A bit for each lane. */
+INLINED uint32_t equal_lanes(vector first, vector second) {
+    return (uint32_t)_mm256_movemask_ps((floats)_mm256_cmpeq_epi32(first, second));
+}
+
+INLINED void store_low_bytes(uint8_t *out, vector lanes) {
+    vector bytes = _mm256_shuffle_epi8(lanes, _mm256_set1_epi32(0x0c080400));
+    _mm_storel_epi64((__m128i_u *)out, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes),
+                                                          _mm256_extracti128_si256(bytes, 1)));
+}
+
 #include "kernels/cpu/vector_steps.h"
 #endif

@@ -6,7 +6,7 @@
 
 #define STEPS ldr_avx512_steps
 #define OP(name) _mm512_##name
-#define NOT_INLINED static __attribute__((target("avx512f,avx512bw")))
+#define NOT_INLINED static __attribute__((target("avx512f,avx512bw,f16c")))
 #define INLINED NOT_INLINED LDR_SPECIALISED
 
 typedef __m512i vector;
@@ -48,6 +48,38 @@ INLINED vector load_lanes(const char *in, int64_t pitch) {
 
 INLINED void stream(char *out, vector value) {
     _mm512_stream_si512((vector *)out, value);
+}
+
+INLINED vector load_bytes(const uint8_t *in) {
+    return _mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i_u *)in));
+}
+
+INLINED vector load_signed_bytes(const uint8_t *in) {
+    return _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i_u *)in));
+}
+
+/* In each lane, the word of eight nibbles that holds the lane's. */
+INLINED vector load_nibble_words(const uint8_t *in) {
+    int32_t halves[2];
+    memcpy(halves, in, sizeof halves);
+    return _mm512_mask_set1_epi32(_mm512_set1_epi32(halves[0]), 0xff00, halves[1]);
+}
+
+INLINED floats look_up(const float table[16], vector codes) {
+    return _mm512_permutexvar_ps(codes, _mm512_loadu_ps(table));
+}
+
+INLINED uint32_t highest_lane(vector lanes) {
+    return _mm512_reduce_max_epu32(lanes);
+}
+
+/* A bit for each lane. */
+INLINED uint32_t equal_lanes(vector first, vector second) {
+    return _mm512_cmpeq_epi32_mask(first, second);
+}
+
+INLINED void store_low_bytes(uint8_t *out, vector lanes) {
+    _mm_storeu_si128((__m128i_u *)out, _mm512_cvtepi32_epi8(lanes));
 }
 
 #include "kernels/cpu/vector_steps.h"

@@ -29,6 +29,8 @@ static bool transposes(const ldr_copy *copy) {
 /* Makes the columns the axis along which the source is contiguous, or else the destination. */
 static ldr_copy oriented(const ldr_copy *copy) {
     const ldr_strides from = copy->source_strides, to = copy->destination_strides;
+    if (copy->decoding.codec)
+        return copy->rows > 1 && from.row < from.column ? ldr_copy_swapped(copy) : *copy;
     bool swap = copy->columns == 1 ||
                 (copy->rows > 1 && from.column != 1 && (from.row == 1 || to.row < to.column));
     return swap ? ldr_copy_swapped(copy) : *copy;
@@ -73,6 +75,29 @@ static ldr_copy split_at(ldr_copy *rest, float *buffer, ldr_element type) {
     return first;
 }
 
+static void decode_slowly(const ldr_copy *decoding, int64_t column, int64_t end) {
+    if (column == end)
+        return;
+    ldr_copy part = ldr_copy_part(decoding, 0, decoding->rows, column, end - column);
+    ldr_copy_reference(&part);
+}
+
+/* Decodes the tile into a buffer, and leaves the copy out of it. */
+static void decode_tile(workspace *work, ldr_copy *rest) {
+    ldr_copy whole = split_at(rest, work->gathered, LDR_ELEMENT_F32);
+    whole.source_type = LDR_ELEMENT_BITS8;
+    whole.update = (ldr_update){0};
+    rest->decoding = (ldr_decoding){0};
+    const int64_t first = whole.decoding.transposed ? whole.decoding.output : whole.decoding.input;
+    const int64_t head = least(-first & (LDR_DECODED_COLUMNS - 1), whole.columns);
+    const ldr_copy body = ldr_copy_part(&whole, 0, whole.rows, least(head, whole.columns - 1),
+                                        (whole.columns - head) & -LDR_DECODED_COLUMNS);
+    bool fast = body.columns > 0 && work->steps->decode &&
+                work->steps->decode(&body, body.destination, whole.columns);
+    decode_slowly(&whole, 0, head);
+    decode_slowly(&whole, fast ? head + body.columns : head, whole.columns);
+}
+
 /* Elements to a cache line of the destination, or 0 if the transposing step cannot take the copy.
  */
 static int64_t transposed_block(const ldr_steps *steps, const ldr_copy *copy) {
@@ -83,6 +108,8 @@ static int64_t transposed_block(const ldr_steps *steps, const ldr_copy *copy) {
 
 /* False if the tile holds a value that the steps leave to the reference. */
 static bool copy_tile(workspace *work, ldr_copy rest) {
+    if (rest.decoding.codec)
+        decode_tile(work, &rest);
     const ldr_steps *steps = work->steps;
     const ldr_tile_update *update = rest.update.rank ? &work->update : NULL;
     const int64_t block = transposed_block(steps, &rest);
@@ -129,7 +156,7 @@ static tile_extent tile_size(const ldr_copy *copy, int64_t row, int64_t block) {
         if (to_line && copy->destination_strides.column % block == 0)
             return (tile_extent){to_line, LDR_TILE_COLUMNS};
     }
-    if (block && left >= block && !copy->update.rank && copy->source_strides.column == 1)
+    if (block && left >= block && !ldr_copy_needs_shape(copy) && copy->source_strides.column == 1)
         return (tile_extent){next_side(left, LDR_TILE_ROWS, block), WIDE_COLUMNS};
     return (tile_extent){next_side(left, LDR_TILE_ROWS, block), LDR_TILE_COLUMNS};
 }

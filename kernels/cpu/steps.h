@@ -3,6 +3,7 @@
 #define LDR_KERNELS_CPU_STEPS_H
 
 #include "kernels/convert.h"
+#include "kernels/encode.h"
 
 enum {
     /* Transposed, these give runs of 256 bytes. Memory takes scattered runs of that length at
@@ -11,7 +12,9 @@ enum {
     /* A tile that needs a buffer is this narrow, to stay in the core's cache. */
     LDR_TILE_COLUMNS = 64,
     LDR_TILE_DEPTH = 16,
-    LDR_LINE_BYTES = 64
+    LDR_LINE_BYTES = 64,
+    LDR_DECODED_COLUMNS = 16,
+    LDR_GGML_BLOCK = 32
 };
 
 #define LDR_LINE_ALIGNED __attribute__((aligned(LDR_LINE_BYTES)))
@@ -38,6 +41,20 @@ typedef struct ldr_tile_update {
  * NULL. Where values change it need not get infinity and NaN right: it then returns false. */
 typedef bool (*ldr_tile_step)(const ldr_copy *tile, const ldr_tile_update *update);
 
+/* The loops of the encoders. Magnitudes are the bits of an fp32 without its sign. */
+typedef struct ldr_encoding_steps {
+    uint32_t (*largest)(const float *values, int64_t count);
+    /* For one ggml block that has a value of that magnitude. */
+    int (*first_of_magnitude)(const float *values, uint32_t magnitude);
+    /* Rounds x / factor + 0 or x * factor, clamped. */
+    void (*to_e4m3)(const float *values, int64_t count, float factor, bool divides, uint8_t *codes);
+    /* The codes of one block. */
+    void (*to_q8_0)(const float *values, float reciprocal, uint8_t *codes);
+    void (*to_q4_0)(const float *values, float reciprocal, uint8_t *codes);
+} ldr_encoding_steps;
+
+extern const ldr_encoding_steps ldr_reference_encoding;
+
 typedef struct ldr_steps {
     /* Adds `depth` products to each sum, which starts from zero if `first`. */
     void (*accumulate)(ldr_tile_update *update, int64_t rows, int64_t columns, int64_t depth,
@@ -49,6 +66,11 @@ typedef struct ldr_steps {
     ldr_tile_step transpose;
     /* Makes all stores visible to other threads. It may be NULL. */
     void (*finish)(void);
+    /* Decodes to rows of fp32 that are `pitch` apart, or returns false if it has no code for how
+     * the source lies. The columns start and end at multiples of LDR_DECODED_COLUMNS in the packed
+     * matrix. It may be NULL. */
+    bool (*decode)(const ldr_copy *tile, float *out, int64_t pitch);
+    const ldr_encoding_steps *encoding;
 } ldr_steps;
 
 extern const ldr_steps ldr_portable_steps, ldr_avx2_steps, ldr_avx512_steps;
@@ -56,6 +78,7 @@ extern const ldr_steps ldr_portable_steps, ldr_avx2_steps, ldr_avx512_steps;
 /* The steps that this processor can run, from the fastest to the portable ones, and a NULL. */
 const ldr_steps *const *ldr_usable_steps(void);
 bool ldr_copy_with(const ldr_steps *steps, const ldr_copy *whole);
+bool ldr_encode_with(const ldr_encoding_steps *steps, const ldr_encoding_job *job);
 
 /* Moves bits with any strides. */
 void ldr_move_bits(const ldr_copy *tile);

@@ -237,4 +237,7 @@ static void finish(void) {
     _mm_sfence();
 }
 
-const ldr_steps STEPS = {accumulate, cast, transpose, finish};
+#include "kernels/cpu/vector_decode.h"
+#include "kernels/cpu/vector_encode.h"
+
+const ldr_steps STEPS = {accumulate, cast, transpose, finish, decode, &encoding};

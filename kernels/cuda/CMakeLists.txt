@@ -79,7 +79,8 @@ add_custom_command(
           -P ${here}/embed.cmake
   COMMAND ${CMAKE_COMMAND} -DINPUT=copy.ptx -DNAME=ldr_cuda_ptx -DOUTPUT=ptx.c
           -P ${here}/embed.cmake
-  DEPENDS copy.cu batch.h memory.cuh ../convert.h ../copy.h embed.cmake lower_ptx.cmake
+  DEPENDS copy.cu batch.h memory.cuh ../codecs.h ../convert.h ../copy.h ../packing.h embed.cmake
+          lower_ptx.cmake
   COMMENT "Compiling the CUDA kernel"
   COMMAND_EXPAND_LISTS VERBATIM)
 add_library(loader_cuda STATIC image.c ptx.c)

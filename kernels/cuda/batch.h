@@ -9,7 +9,7 @@
 enum {
     LDR_CUDA_TILE = 64,     /* a block copies a square of this many elements a side */
     LDR_CUDA_THREADS = 256, /* per block, along x */
-    LDR_CUDA_BATCH_JOBS = 32
+    LDR_CUDA_BATCH_JOBS = 16
 };
 
 enum {
@@ -27,7 +27,9 @@ typedef struct ldr_cuda_job {
     float scale;
     uint32_t target; /* its bit in the overflow flags */
     uint8_t source_type, destination_type;
-    uint16_t flags; /* LDR_JOB_ */
+    uint16_t flags;        /* LDR_JOB_ */
+    ldr_decoding decoding; /* its pointer is unused */
+    ldr_scales scales;     /* with device addresses */
 } ldr_cuda_job;
 
 typedef struct ldr_cuda_batch {

@@ -9,11 +9,17 @@
 #ifdef __CUDACC__
 #include "kernels/cuda/memory.cuh"
 #define UNROLLED _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #else
 #define UNROLLED
+#define ROLLED
 #endif
 
 #define STEP static __device__ __forceinline__
+
+#define LDR_LOAD(type, pointer) load_global<type>((uint64_t)(pointer))
+#define LDR_DECODER STEP
+#include "kernels/codecs.h"
 
 /* A thread takes every SPACING-th element of one line of the tile. */
 constexpr int SPACING = LDR_CUDA_THREADS / LDR_CUDA_TILE;
@@ -86,6 +92,26 @@ STEP uint32_t load_as_f32(int type, line from, uint32_t *values) {
     }
 }
 
+/* As load_floats. The loop stays rolled, since its body holds every codec. */
+STEP uint32_t load_decoded(const ldr_cuda_job &job, int64_t row, int64_t column, int count,
+                           uint32_t *values) {
+    ldr_decoding decoding = job.decoding;
+    decoding.scales = &job.scales;
+    uint32_t finite = 0;
+    ROLLED
+    for (int next = 0; next < count; next++) {
+        /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+        const uint8_t *source = (const uint8_t *)job.source;
+        uint32_t bits =
+            ldr_decoded(&decoding, source, job.source_steps, row + next * SPACING, column);
+        finite |= (uint32_t)(ldr_beyond_infinity(LDR_ELEMENT_F32, bits) < 0) << next;
+        FOR_EACH_ELEMENT (i, PER_THREAD) {
+            values[i] = i == next ? bits : values[i];
+        }
+    }
+    return finite;
+}
+
 /* Rounds fp32 values in place, and gives a mask of the infinite ones. */
 template <ldr_element type> STEP uint32_t round_floats(int count, uint32_t *values) {
     uint32_t infinite = 0;
@@ -150,7 +176,8 @@ STEP bool read_line(const ldr_cuda_job &job, int64_t row, int64_t column, uint32
     if (from.count == 0)
         return false;
     if (job.source_type != job.destination_type || job.rank > 0) {
-        uint32_t finite = load_as_f32(job.source_type, from, values);
+        uint32_t finite = job.decoding.codec ? load_decoded(job, row, column, from.count, values)
+                                             : load_as_f32(job.source_type, from, values);
         if (job.rank > 0)
             apply_update(job, row, column, from.count, values);
         return (finite & round_to(job.destination_type, from.count, values)) != 0;

@@ -41,6 +41,25 @@ START_TEST(random_copies_match_the_reference) {
 }
 END_TEST
 
+/* The codecs with scales elsewhere need the pipeline's operands, and test_gpu_quantised has them.
+ */
+START_TEST(ggml_blocks_decode_alike) {
+    use_gpus("256MiB");
+    rig *bench = rig_new(8 * LDR_MIB, 3);
+    for (ldr_codec codec = LDR_CODEC_Q8_0; codec < LDR_CODEC_COUNT; codec++) {
+        rig_next_slot(bench);
+        for (int i = 0; i < 4; i++) {
+            ldr_copy copy = random_decoding_copy(&bench->seed, codec, 90);
+            if (copy.update.rank > 0)
+                copy.update = random_update(bench, copy.update.rank, copy.rows, copy.columns);
+            rig_add(bench, copy, random_next(&bench->seed) % 1000);
+        }
+        rig_submit(bench);
+    }
+    rig_check_and_free(bench);
+}
+END_TEST
+
 static ldr_copy matrix_copy(ldr_element from, ldr_element to, int64_t rows, int64_t columns,
                             bool transposing) {
     return (ldr_copy){.rows = rows,
@@ -195,6 +214,7 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, random_copies_match_the_reference, 0, 6);
+    tcase_add_test(tests, ggml_blocks_decode_alike);
     tcase_add_test(tests, every_16_bit_value_casts_alike);
     tcase_add_test(tests, an_update_keeps_subnormals);
     tcase_add_test(tests, destinations_reach_past_4_gib);

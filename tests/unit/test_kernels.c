@@ -11,26 +11,15 @@
 #define F32 LDR_ELEMENT_F32
 #define F64 LDR_ELEMENT_F64
 
-/* Buffers end where the copy does, so that a sanitizer sees any access past it. */
-static void compare_with_reference(ldr_copy copy, size_t misalignment, const char *what) {
-    size_t size = ldr_target_span(&copy) + misalignment;
-    void *expected, *actual;
-    ck_assert(!posix_memalign(&expected, 64, size) && !posix_memalign(&actual, 64, size));
-    copy.destination = (char *)memset(expected, 0xa5, size) + misalignment;
-    bool overflowed = ldr_copy_reference(&copy);
-    for (size_t i = 0; ldr_usable_steps()[i]; i++) {
-        copy.destination = (char *)memset(actual, 0xa5, size) + misalignment;
-        if (ldr_copy_with(ldr_usable_steps()[i], &copy) != overflowed ||
-            memcmp(actual, expected, size) != 0)
-            ck_abort_msg("kernel %zu differs from the reference: %s", i, what);
-    }
-    free(expected);
-    free(actual);
-}
-
 static ldr_copy matrix(const void *source, int64_t rows, int64_t columns, ldr_element from,
                        ldr_element to) {
-    return (ldr_copy){source, NULL, rows, columns, {columns, 1}, {columns, 1}, from, to, {0}};
+    return (ldr_copy){.source = source,
+                      .rows = rows,
+                      .columns = columns,
+                      .source_strides = {columns, 1},
+                      .destination_strides = {columns, 1},
+                      .source_type = from,
+                      .destination_type = to};
 }
 
 static uint64_t cast_one(ldr_element from, uint64_t bits, ldr_element to, bool *overflowed) {

@@ -103,6 +103,9 @@ static ldr_status add_job(launch *next, ldr_copy copy, size_t target) {
         .destination_type = (uint8_t)copy.destination_type,
         .flags = runs_down_rows(&copy, copy.destination_strides) ? LDR_JOB_TRANSPOSES : 0,
     };
+    job->decoding = copy.decoding;
+    if (copy.decoding.scales)
+        job->scales = *copy.decoding.scales;
     next->tile_count += (uint32_t)tiles_of(&copy);
     next->batch.tile_ends[next->job_count++] = next->tile_count;
     return LDR_OK;
@@ -137,7 +140,7 @@ static ldr_status add_column(launch *next, const ldr_copy *copy, size_t target) 
 }
 
 static ldr_status add_copy(launch *next, ldr_copy copy, size_t target) {
-    if (copy.update.rank > 0)
+    if (ldr_copy_needs_shape(&copy))
         return add_in_pieces(next, copy, target);
     if (is_contiguous(&copy)) {
         copy.rows *= copy.columns;
@@ -174,7 +177,7 @@ static ldr_region region_of(const char *slot, ldr_copy copy) {
     if (copy.columns > 1 && (copy.rows == 1 || runs_down_rows(&copy, copy.source_strides)))
         copy = ldr_copy_swapped(&copy);
     ldr_region region = {(size_t)((const char *)copy.source - slot), ldr_row_span(&copy),
-                         (size_t)copy.rows,
+                         (size_t)ldr_source_rows(&copy),
                          (size_t)in_bytes(copy.source_strides, copy.source_type).row};
     if (region.height == 1 || region.pitch <= MIN_PITCH_BYTES ||
         region.pitch <= region.width + region.width / GAP_SHARE)
