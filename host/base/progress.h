@@ -21,4 +21,14 @@ static inline ldr_status ldr_progress_add(ldr_progress *progress, uint64_t bytes
     return LDR_OK;
 }
 
+static inline bool ldr_progress_stand_still(void *outer, uint64_t done, uint64_t total) {
+    (void)done, (void)total;
+    return ldr_progress_add(outer, 0, NULL) == LDR_OK;
+}
+
+/* For work on the side: `outer` does not advance, but can cancel it. */
+static inline ldr_progress ldr_progress_still(ldr_progress *outer) {
+    return (ldr_progress){.report = ldr_progress_stand_still, .context = outer};
+}
+
 #endif

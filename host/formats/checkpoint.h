@@ -32,6 +32,8 @@ typedef struct ldr_stored {
     bool frozen;
     bool has_checksum;
     uint64_t checksum; /* XXH3-64 of its bytes, in an export */
+    /* Only in an unpacked view (quant/unpack.h): the matrix that decodes to this tensor. */
+    const struct ldr_packed *packed;
 } ldr_stored;
 
 typedef enum ldr_sharding {

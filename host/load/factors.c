@@ -149,16 +149,11 @@ static ldr_status load_wanted(ldr_factor_store *store, pass *run, ldr_error *err
     return status;
 }
 
-static bool stand_still(void *outer, uint64_t done, uint64_t total) {
-    (void)done, (void)total;
-    return ldr_progress_add(outer, 0, NULL) == LDR_OK;
-}
-
 ldr_status ldr_factors_load(ldr_factor_store *store, ldr_pipeline *pipeline, ldr_progress *progress,
                             ldr_error *error) {
     if (store->wanted.count == 0)
         return LDR_OK;
-    pass run = {.pipeline = pipeline, .progress = {.report = stand_still, .context = progress}};
+    pass run = {.pipeline = pipeline, .progress = ldr_progress_still(progress)};
     ldr_status status = load_wanted(store, &run, error);
     store->wanted.count = 0;
     free(run.transfers.items);

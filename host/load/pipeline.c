@@ -1,5 +1,6 @@
 #include "host/base/checked.h"
 #include "host/load/operands.h"
+#include "host/load/scales.h"
 #include "host/load/threads.h"
 
 #include <stdlib.h>
@@ -133,8 +134,8 @@ static ldr_status fill_targets(ldr_pipeline *pipeline, ldr_transfers *transfers,
     return status == LDR_OK ? finished : status;
 }
 
-ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr_target *targets,
-                            size_t target_count, ldr_progress *progress, ldr_error *error) {
+static ldr_status run_wave(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr_target *targets,
+                           size_t target_count, ldr_progress *progress, ldr_error *error) {
     LDR_TRY(check_ranges(transfers, targets, target_count, error));
     ldr_run_targets *run = calloc(1, sizeof *run);
     atomic_bool *overflowed = calloc(target_count + 1, sizeof *overflowed);
@@ -148,8 +149,6 @@ ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ld
     } else {
         status = ldr_out_of_memory(error);
     }
-    if (status == LDR_OK && pipeline->band_depth == 0)
-        status = ldr_dispatch_last_checks(pipeline, progress, error);
     for (size_t i = 0; status == LDR_OK && i < target_count; i++)
         targets[i].overflowed |= atomic_load(&overflowed[i]) || overflowed_on_gpu[i];
     if (status == LDR_OK)
@@ -158,6 +157,13 @@ ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ld
     free(overflowed);
     free(run);
     return status;
+}
+
+ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr_target *targets,
+                            size_t target_count, ldr_progress *progress, ldr_error *error) {
+    LDR_TRY(ldr_run_with_scales(run_wave, pipeline->options.scale_bytes, pipeline, transfers,
+                                targets, target_count, progress, error));
+    return pipeline->band_depth > 0 ? LDR_OK : ldr_dispatch_last_checks(pipeline, progress, error);
 }
 
 void ldr_pipeline_begin_bands(ldr_pipeline *pipeline) {

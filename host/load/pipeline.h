@@ -29,6 +29,7 @@ typedef struct ldr_pipeline_options {
     uint64_t ring_bytes;  /* a cap, for callers with buffers of their own; 0 for the default */
     size_t chunk_bytes;   /* 0 for automatic; tests force small chunks */
     size_t operand_bytes; /* a GPU's space for operands; 0 for the default, as outside tests */
+    size_t scale_bytes;   /* of one wave of scales; likewise */
     const ldr_warnings *warnings; /* may be NULL */
     ldr_checksum_mode checksums;
     ldr_mismatch_handler on_mismatch; /* may be empty */

@@ -39,7 +39,7 @@ static void normalise(ldr_transfer *transfer) {
     bool columns_outer = copy->rows == 1 || copy->source_strides.column > copy->source_strides.row;
     if (copy->columns > 1 && columns_outer)
         *transfer = ldr_transfer_swapped(transfer);
-    if (!copy->update.rank &&
+    if (!ldr_copy_needs_shape(copy) &&
         copy->source_strides.row == copy->columns * copy->source_strides.column &&
         copy->destination_strides.row == copy->columns * copy->destination_strides.column) {
         copy->rows *= copy->columns;
@@ -117,7 +117,7 @@ static int64_t rows_before(const ldr_transfer *transfer, uint64_t cut) {
     if (cut <= transfer->source_offset)
         return 0;
     uint64_t fitting = step ? ldr_divide_up(cut - transfer->source_offset, step) : rows;
-    return (int64_t)LDR_MIN(fitting, rows);
+    return ldr_rows_within(&transfer->copy, (int64_t)LDR_MIN(fitting, rows));
 }
 
 static uint64_t lowest_offset(const ldr_schedule *schedule, const ldr_source *source) {
@@ -164,7 +164,8 @@ static uint64_t round_cut(const ldr_schedule *schedule, uint64_t cut, uint64_t l
     int64_t multiple = rows < 2 * ROW_MULTIPLE ? ROW_MULTIPLE : ROW_MULTIPLE / 2;
     rows = LDR_MAX(rows / multiple, 1) * multiple;
     uint64_t step = row_step(divided), fitting = (limit - divided->source_offset) / step;
-    uint64_t taken = LDR_MIN((uint64_t)LDR_MIN(rows, divided->copy.rows), fitting);
+    ldr_copy part = ldr_copy_part(&divided->copy, 0, LDR_MIN(rows, divided->copy.rows), 0, 1);
+    uint64_t taken = LDR_MIN((uint64_t)ldr_source_rows(&part), fitting);
     return taken ? divided->source_offset + taken * step : cut;
 }
 
@@ -180,8 +181,8 @@ static bool take_rows(ldr_schedule *schedule, uint64_t cut, ldr_chunk *chunk) {
         if (!LDR_PUSH(&chunk->pieces, piece))
             return false;
         chunk->length = LDR_MAX(chunk->length, source_end(&piece) - chunk->offset);
-        chunk->wanted += (uint64_t)rows * ldr_row_span(&piece.copy);
-        reads += (uint64_t)rows;
+        chunk->wanted += (uint64_t)ldr_source_rows(&piece.copy) * ldr_row_span(&piece.copy);
+        reads += (uint64_t)ldr_source_rows(&piece.copy);
         if (rows < transfer->copy.rows)
             *transfer = ldr_transfer_slice(transfer, rows, transfer->copy.rows - rows, 0, columns);
         else

@@ -136,7 +136,7 @@ static ldr_status read_rows(ldr_worker *worker, ldr_error *error) {
         int64_t element = ldr_element_bytes(copy->source_type);
         uint64_t span = ldr_row_span(copy), offset = piece->source_offset;
         copy->source = next;
-        for (int64_t row = 0; row < copy->rows; row++, next += span) {
+        for (int64_t row = 0; row < ldr_source_rows(copy); row++, next += span) {
             LDR_TRY(read_buffered(worker, offset, next, span, error));
             offset += (uint64_t)(copy->source_strides.row * element);
         }

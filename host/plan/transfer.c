@@ -1,5 +1,18 @@
 #include "host/plan/transfer.h"
 
+#include "host/quant/packed.h"
+
+ldr_transfer ldr_transfer_of_piece(const ldr_stored *stored, const ldr_piece *piece) {
+    ldr_copy plain = {.rows = piece->rows,
+                      .columns = piece->columns,
+                      .source_strides = piece->strides,
+                      .source_type = ldr_dtype_of(stored->dtype)->element};
+    return (ldr_transfer){.source = piece->source,
+                          .source_offset = piece->offset,
+                          .copy = stored->packed ? ldr_packed_copy(stored->packed, piece) : plain,
+                          .packed = stored->packed};
+}
+
 ldr_transfer ldr_transfer_slice(const ldr_transfer *transfer, int64_t row, int64_t rows,
                                 int64_t column, int64_t columns) {
     const ldr_copy *copy = &transfer->copy;

@@ -2,8 +2,7 @@
 #ifndef LDR_PLAN_TRANSFER_H
 #define LDR_PLAN_TRANSFER_H
 
-#include "host/storage/source.h"
-#include "kernels/copy.h"
+#include "host/formats/checkpoint.h"
 
 /* One ldr_copy with offsets in place of its two pointers. Never empty. The update's factors are in
  * host memory. Transfers of one list may read the same bytes, but never write the same bytes. */
@@ -19,6 +18,8 @@ typedef struct ldr_transfer {
 
 typedef LDR_LIST(ldr_transfer) ldr_transfers;
 
+/* The transfer that reads a piece of a stored tensor, or decodes it. It has no destination yet. */
+ldr_transfer ldr_transfer_of_piece(const ldr_stored *stored, const ldr_piece *piece);
 /* The part of a transfer that starts at (row, column) and has that many rows and columns. */
 ldr_transfer ldr_transfer_slice(const ldr_transfer *transfer, int64_t row, int64_t rows,
                                 int64_t column, int64_t columns);

@@ -188,7 +188,7 @@ START_TEST(plain_copies_need_no_kernel_and_others_share_uploads_and_launches) {
     ck_assert_int_eq(simulated_count("cuLaunchKernel"), 0);
     ck_assert_int_eq(simulated_count("bytes uploaded"), 200);
     rig_next_slot(bench);
-    for (int i = 0; i < 40; i++)
+    for (int i = 0; i < 20; i++)
         rig_add(bench, matrix_copy(LDR_ELEMENT_F16, LDR_ELEMENT_F32, 10, 10, true), 1000);
     rig_submit(bench);
     ck_assert_int_eq(simulated_count("cuLaunchKernel"), 2);
