@@ -80,7 +80,7 @@ static ldr_status attach(attachment *self, const char *path, const ldr_options *
     LDR_TRY(ask_server(self, error));
     ldr_wire_reader *reader = &self->answer.reader;
     LDR_TRY(ldr_weights_receive(self->answer.weights, reader->descriptors.items,
-                                reader->descriptors.count, weights, error));
+                                reader->descriptors.count, self->settings.dtype, weights, error));
     LDR_TRY(make_report(self, &weights->info, error));
     /* The load may have come through another folder, with the same weights and another tokenizer.
      */

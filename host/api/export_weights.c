@@ -1,5 +1,8 @@
 /* Exporting weights that are in memory. */
 #include "host/api/report.h"
+#include "host/api/share.h"
+
+#include <stdlib.h>
 
 static ldr_status copy_bands(void *context, const ldr_band *bands, size_t count,
                              ldr_progress *progress, ldr_error *error) {
@@ -53,8 +56,16 @@ ldr_status ldr_weights_export(const ldr_weights *weights, const ldr_options *opt
     ldr_report_start(&result, weights->info, ldr_options_warnings(options));
     /* The configuration's warnings came with the load. */
     ldr_status status = ldr_settings_resolve(options, NULL, &arena, &settings, error);
+    ldr_weights *described = NULL;
+    if (status == LDR_OK && !weights->outputs.items) {
+        described = calloc(1, sizeof *described);
+        status = described ? ldr_weights_read_outputs(weights, described, error)
+                           : ldr_out_of_memory(error);
+        job.outputs = described ? &described->outputs : NULL;
+    }
     if (status == LDR_OK)
         status = write_files(&job, &result, error);
+    ldr_weights_free(described);
     ldr_report_set(
         &result, "seconds",
         json_real(ldr_info_real(weights->info, "seconds", 0) + ldr_seconds_now() - result.started));

@@ -7,10 +7,12 @@
 #include "host/export/export.h"
 #include "host/json/info.h"
 
+#include <stdatomic.h>
+
 struct ldr_tensors {
     ldr_tensor *items; /* one per output of the outputs */
     size_t count;
-    ldr_map by_name;
+    _Atomic(ldr_map *) by_name; /* made by the first search */
 };
 
 /* Lists the outputs' outputs, on the host and with no data. It borrows their names and shapes. */
@@ -20,7 +22,7 @@ void ldr_tensors_release(ldr_tensors *tensors);
 /* Weights stand alone: they keep no file open. ldr_weights_free frees one that is partly filled. */
 struct ldr_weights {
     ldr_arena arena;     /* holds the outputs' arrays and strings, `blocks` and the origin */
-    ldr_outputs outputs; /* owns a reference to its JSON */
+    ldr_outputs outputs; /* owns a reference to its JSON; empty if attached with a table */
     ldr_tensors tensors;
     ldr_block *blocks; /* one per device; each tensor lies in its device's block */
     size_t block_count;
@@ -28,9 +30,15 @@ struct ldr_weights {
 
     /* Where shareable weights came from, so that they can be exported. */
     ldr_fingerprint fingerprint;
+    /* A dtype that changes nothing still enters a fingerprint. Clients that state it and clients
+     * that do not share one load, so this is the other kind's. Its text is empty if there is none.
+     */
+    ldr_dtype twin_dtype;
+    ldr_fingerprint twin;
     const char *source_folder;
     const ldr_file_identity *sources;
     size_t source_count;
+    ldr_block table; /* of shareable weights, and of those attached by protocol 2 */
 
     int lease; /* for attached weights, the connection to their server; 0 if there is none */
 };

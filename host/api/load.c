@@ -1,5 +1,6 @@
 /* Loading into memory of the library's. */
 #include "host/api/report.h"
+#include "host/api/share.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -80,7 +81,14 @@ static ldr_status make_shareable(const ldr_model *model, ldr_weights *weights, l
     weights->source_count = model->files.sources.count;
     if (!weights->source_folder || !weights->sources)
         return ldr_out_of_memory(error);
-    return ldr_model_fingerprint(model, &weights->fingerprint, error);
+    LDR_TRY(ldr_model_fingerprint(model, &weights->fingerprint, error));
+    ldr_settings twin = model->settings;
+    ldr_dtype sole = ldr_model_sole_dtype(model);
+    if (sole == LDR_DTYPE_NONE)
+        return LDR_OK;
+    weights->twin_dtype = twin.dtype = twin.dtype == sole ? LDR_DTYPE_NONE : sole;
+    return ldr_fingerprint_of(&model->checkpoint, model->binding.adapter, &model->bound.outputs,
+                              &twin, &weights->twin, error);
 }
 
 static ldr_status load_weights(const ldr_plan *plan, ldr_progress *progress, ldr_fill *fill,
@@ -112,6 +120,8 @@ ldr_status ldr_load(const ldr_plan *plan, ldr_progress_fn progress, void *contex
     ldr_status status = load_weights(plan, &counter, &fill, &report, loaded, error);
     ldr_fill_free(&fill);
     status = ldr_report_finish(&report, status, &loaded->info, error);
+    if (status == LDR_OK && plan->model->settings.shareable)
+        status = ldr_weights_make_table(loaded, error);
     if (status == LDR_OK) {
         *weights = loaded;
         return LDR_OK;
@@ -135,6 +145,7 @@ void ldr_weights_free(ldr_weights *weights) {
         return;
     for (size_t i = 0; i < weights->block_count; i++)
         ldr_block_free(&weights->blocks[i]);
+    ldr_block_free(&weights->table);
     if (weights->lease)
         close(weights->lease);
     ldr_info_free(weights->info);

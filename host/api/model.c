@@ -1,5 +1,6 @@
 #include "host/api/report.h"
 #include "host/formats/export_record.h"
+#include "host/options/table.h"
 #include "host/placement/summary.h"
 
 #include <stdlib.h>
@@ -8,11 +9,33 @@ const char *ldr_version(void) {
     return LDR_VERSION;
 }
 
+/* What an open depends on, and does not reach through the model's files. */
+static void stamp_plugins_and_options(ldr_model *model, const ldr_known_plugin *named) {
+    const ldr_registry *registry = &model->registry;
+    for (size_t i = 0; i < registry->searched.count; i++)
+        ldr_stamp_add(&model->stamp, registry->searched.items[i]);
+    for (size_t i = 0; i < registry->plugins.count; i++)
+        ldr_stamp_add(&model->stamp, registry->plugins.items[i]->path);
+    for (size_t i = 0; i < registry->skipped.count; i++)
+        ldr_stamp_add(&model->stamp, registry->skipped.items[i].path);
+    if (named)
+        ldr_stamp_add(&model->stamp, named->path);
+    for (size_t i = 0; i < ldr_option_count; i++) {
+        const char *path = ldr_option_path(&ldr_option_table[i], &model->settings);
+        if (path && ldr_option_table[i].effect == LDR_EFFECT_CONTENT)
+            ldr_stamp_add(&model->stamp, path);
+    }
+}
+
 static ldr_status open_model(ldr_model *model, const char *path, const ldr_options *options,
                              const ldr_warnings *warnings, ldr_error *error) {
     const ldr_settings *settings = &model->settings;
     const ldr_known_plugin *named;
     LDR_TRY(ldr_settings_resolve(options, warnings, &model->arena, &model->settings, error));
+    if (settings->shareable) {
+        ldr_stamp_start(&model->stamp);
+        model->files.stamp = &model->stamp;
+    }
     LDR_TRY(ldr_registry_choose(&model->registry, settings, &named, error));
     model->files.roots = settings->roots;
     model->files.root_count = settings->root_count;
@@ -24,6 +47,8 @@ static ldr_status open_model(ldr_model *model, const char *path, const ldr_optio
     LDR_TRY(ldr_bind(&model->checkpoint, settings->lora ? &model->adapter : NULL, &model->registry,
                      named, settings, warnings, &model->binding, error));
     LDR_TRY(ldr_bind_outputs(&model->binding, settings, &model->bound, error));
+    stamp_plugins_and_options(model, named);
+    model->files.stamp = NULL; /* from here on, threads share the model */
     return ldr_tensors_init(&model->tensors, &model->bound.outputs, error);
 }
 
@@ -58,6 +83,10 @@ const ldr_tensors *ldr_model_tensors(const ldr_model *model) {
     return &model->tensors;
 }
 
+const char *ldr_model_stamp(const ldr_model *model) {
+    return ldr_stamp_text(&model->stamp);
+}
+
 ldr_status ldr_summary(const ldr_model *model, ldr_info **summary, ldr_error *error) {
     json_t *table;
     *summary = NULL;
@@ -70,6 +99,24 @@ const ldr_file_identity *ldr_model_sources(const ldr_model *model, ldr_arena *ar
     for (size_t i = 0; sources && i < model->files.sources.count; i++)
         sources[i] = model->files.sources.items[i]->identity;
     return sources;
+}
+
+/* Takes the first float's dtype if *sole has none yet. */
+static bool agrees(ldr_dtype dtype, ldr_dtype *sole) {
+    if (ldr_dtype_castable(dtype) && *sole == LDR_DTYPE_NONE)
+        *sole = dtype;
+    return !ldr_dtype_castable(dtype) || dtype == *sole;
+}
+
+ldr_dtype ldr_model_sole_dtype(const ldr_model *model) {
+    ldr_dtype sole = model->settings.dtype;
+    for (size_t i = 0; i < model->checkpoint.tensors.count; i++)
+        if (!agrees(model->checkpoint.tensors.items[i].dtype, &sole))
+            return LDR_DTYPE_NONE;
+    for (size_t i = 0; i < model->bound.outputs.count; i++)
+        if (!agrees(model->bound.outputs.items[i].dtype, &sole))
+            return LDR_DTYPE_NONE;
+    return sole;
 }
 
 ldr_status ldr_model_fingerprint(const ldr_model *model, ldr_fingerprint *fingerprint,
@@ -89,6 +136,7 @@ void ldr_model_free(ldr_model *model) {
     ldr_checkpoint_close(&model->checkpoint);
     ldr_registry_free(&model->registry);
     ldr_files_close(&model->files);
+    ldr_stamp_free(&model->stamp);
     ldr_arena_free(&model->arena);
     free(model);
 }

@@ -5,6 +5,7 @@
 #include "host/api/handles.h"
 #include "host/load/fill.h"
 #include "host/placement/placement.h"
+#include "host/storage/stamp.h"
 
 #include <stdatomic.h>
 
@@ -13,6 +14,7 @@ struct ldr_model {
     ldr_arena arena;
     ldr_settings settings;
     ldr_files files;
+    ldr_stamp stamp; /* of a shareable model */
     ldr_registry registry;
     ldr_checkpoint checkpoint;
     ldr_adapter adapter;
@@ -37,6 +39,9 @@ struct ldr_plan {
 
 /* The files that a model was opened from. NULL when memory runs out. */
 const ldr_file_identity *ldr_model_sources(const ldr_model *model, ldr_arena *arena);
+/* The dtype of all its floats, as stored and as loaded, if stating that and stating none give the
+ * same tensors. Else NONE. */
+ldr_dtype ldr_model_sole_dtype(const ldr_model *model);
 ldr_status ldr_model_fingerprint(const ldr_model *model, ldr_fingerprint *fingerprint,
                                  ldr_error *error);
 

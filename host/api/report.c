@@ -39,7 +39,10 @@ void ldr_report_set(ldr_report *report, const char *key, json_t *value) {
 /* Changes with the files, the plugin, and each setting that decides the tensors' contents. */
 static json_t *identity_of(const ldr_model *model) {
     const ldr_outputs *outputs = &model->bound.outputs;
-    json_t *content = ldr_content_of(outputs, &model->settings);
+    ldr_settings settings = model->settings;
+    if (settings.dtype == LDR_DTYPE_NONE)
+        settings.dtype = ldr_model_sole_dtype(model);
+    json_t *content = ldr_content_of(outputs, &settings);
     char *text = json_dumps(content, JSON_SORT_KEYS | JSON_COMPACT);
     json_decref(content);
     if (!text)

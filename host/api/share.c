@@ -1,7 +1,8 @@
 #include "host/api/share.h"
 
+#include "host/attach/client.h"
 #include "host/attach/outputs.h"
-#include "host/attach/stream.h"
+#include "host/attach/table.h"
 #include "host/base/text.h"
 
 #include <stdlib.h>
@@ -70,31 +71,69 @@ static json_t *encode_gpus(const ldr_weights *weights) {
     return gpus;
 }
 
-static json_t *encode_weights(const ldr_weights *weights) {
-    return json_pack("{s{so so so so so ss so sO}}", "weights", "manifest",
-                     ldr_wire_encode_outputs(&weights->outputs), "places", encode_places(weights),
-                     "blocks", encode_blocks(weights), "gpus", encode_gpus(weights), "sources",
-                     encode_sources(weights), "fingerprint", weights->fingerprint.text, "folder",
-                     ldr_json_text(weights->source_folder), "report", weights->info->root);
+/* Takes over `tensors`, an object with the members that list them. */
+static json_t *encode_weights(const ldr_weights *weights, json_t *tensors) {
+    json_t *members = json_pack(
+        "{so so so ss s[ss] so sO}", "blocks", encode_blocks(weights), "gpus", encode_gpus(weights),
+        "sources", encode_sources(weights), "fingerprint", weights->fingerprint.text, "twin",
+        ldr_dtype_of(weights->twin_dtype)->name, weights->twin.text, "folder",
+        ldr_json_text(weights->source_folder), "report", weights->info->root);
+    if (json_object_update_new(members, tensors) == 0)
+        return json_pack("{so}", "weights", members);
+    json_decref(members);
+    return NULL;
 }
 
-ldr_status ldr_weights_share(const ldr_weights *weights, int connection, ldr_error *error) {
-    if (!weights || weights->lease || !weights->fingerprint.text[0])
+static ldr_listing listing_of(const ldr_weights *weights) {
+    return (ldr_listing){weights->tensors.items, weights->tensors.count, weights->blocks,
+                         weights->block_count};
+}
+
+ldr_status ldr_weights_make_table(ldr_weights *weights, ldr_error *error) {
+    json_t *message = encode_weights(weights, json_pack("{so so}", "manifest",
+                                                        ldr_wire_encode_outputs(&weights->outputs),
+                                                        "places", encode_places(weights)));
+    ldr_listing listing = listing_of(weights);
+    ldr_status status = ldr_table_write(&listing, message, &weights->table, error);
+    json_decref(message);
+    return status;
+}
+
+static ldr_status send_weights(const ldr_weights *weights, int connection, int protocol,
+                               int *descriptors, size_t *count, ldr_error *error) {
+    for (size_t i = 0; i < weights->block_count; i++)
+        if (weights->blocks[i].bytes) {
+            LDR_TRY(ldr_block_share(&weights->blocks[i], &descriptors[*count], error));
+            ++*count;
+        }
+    if (protocol == 1) {
+        size_t length;
+        const char *line = ldr_table_message(&weights->table, &length);
+        return ldr_wire_write(connection, line, length, descriptors, *count, error);
+    }
+    LDR_TRY(ldr_block_share(&weights->table, &descriptors[*count], error));
+    json_t *table = json_pack("{sI}", "table", (json_int_t)weights->table.bytes);
+    return ldr_wire_send(connection, encode_weights(weights, table), descriptors, ++*count, error);
+}
+
+ldr_status ldr_weights_share_by(const ldr_weights *weights, int connection, int protocol,
+                                ldr_error *error) {
+    if (!weights || weights->lease || !weights->table.data)
         return ldr_fail(error, LDR_ERROR_USAGE,
                         "only weights that were loaded with the shareable option can be shared");
-    int descriptors[LDR_MAX_DEVICES + 1];
+    if (protocol < 1 || protocol > LDR_WIRE_NEWEST)
+        return ldr_fail(error, LDR_ERROR_USAGE, "there is no attach protocol %d; the newest is %d",
+                        protocol, LDR_WIRE_NEWEST);
+    int descriptors[LDR_MAX_DEVICES + 2];
     size_t count = 0;
-    ldr_status status = LDR_OK;
-    for (size_t i = 0; i < weights->block_count && status == LDR_OK; i++)
-        if (weights->blocks[i].bytes) {
-            status = ldr_block_share(&weights->blocks[i], &descriptors[count], error);
-            count += status == LDR_OK;
-        }
-    if (status == LDR_OK)
-        status = ldr_wire_send(connection, encode_weights(weights), descriptors, count, error);
+    ldr_status status = send_weights(weights, connection, protocol, descriptors, &count, error);
     while (count > 0)
         close(descriptors[--count]);
     return status;
+}
+
+ldr_status ldr_weights_share(const ldr_weights *weights, int connection, ldr_error *error) {
+    return ldr_weights_share_by(weights, connection, 1, error);
 }
 
 /* ---- Receiving ---- */
@@ -183,13 +222,18 @@ static ldr_status place_tensor(const json_t *message, json_t *place, const ldr_w
     return LDR_OK;
 }
 
-static ldr_status decode_origin(json_t *message, ldr_weights *weights, ldr_error *error) {
+static ldr_status decode_origin(json_t *message, ldr_dtype stated, ldr_weights *weights,
+                                ldr_error *error) {
     const char *fingerprint, *folder = json_string_value(json_object_get(message, "folder"));
     json_t *list;
     size_t length;
     if (json_unpack(message, "{ss% so}", "fingerprint", &fingerprint, &length, "sources", &list) ||
         length >= sizeof weights->fingerprint.text)
         return ldr_wire_malformed(error, "fingerprint");
+    const char *twin_dtype, *twin;
+    if (json_unpack(message, "{s[ss]}", "twin", &twin_dtype, &twin) == 0 &&
+        ldr_equal(twin_dtype, ldr_dtype_of(stated)->name) && strlen(twin) == length)
+        fingerprint = twin;
     memcpy(weights->fingerprint.text, fingerprint, length);
     weights->source_folder = folder ? ldr_arena_string(&weights->arena, folder) : NULL;
     ldr_file_identity *sources =
@@ -208,24 +252,62 @@ static ldr_status decode_origin(json_t *message, ldr_weights *weights, ldr_error
     return LDR_OK;
 }
 
-ldr_status ldr_weights_receive(json_t *message, const int *descriptors, size_t descriptor_count,
-                               ldr_weights *weights, ldr_error *error) {
+static ldr_status read_manifest(const json_t *message, const int *origins, ldr_weights *weights,
+                                ldr_error *error) {
     LDR_TRY(ldr_wire_decode_outputs(json_object_get(message, "manifest"), &weights->arena,
                                     &weights->outputs, error));
-    LDR_TRY(decode_origin(message, weights, error));
     LDR_TRY(ldr_tensors_init(&weights->tensors, &weights->outputs, error));
+    const json_t *places = json_object_get(message, "places");
+    for (size_t i = 0; i < weights->tensors.count; i++)
+        LDR_TRY(place_tensor(message, json_array_get(places, i), weights, origins,
+                             &weights->tensors.items[i], error));
+    return LDR_OK;
+}
+
+static ldr_status read_table(json_int_t bytes, int descriptor, ldr_weights *weights,
+                             ldr_error *error) {
+    size_t count;
+    LDR_TRY(ldr_block_attach(LDR_HOST, (uint64_t)bytes, descriptor, &weights->table, error));
+    LDR_TRY(ldr_table_check(&weights->table, &count, error));
+    if (!(weights->tensors.items = malloc((count + 1) * sizeof(ldr_tensor))))
+        return ldr_out_of_memory(error);
+    weights->tensors.count = count;
+    ldr_listing listing = listing_of(weights);
+    return ldr_table_read(&weights->table, &listing, error);
+}
+
+ldr_status ldr_weights_receive(json_t *message, const int *descriptors, size_t descriptor_count,
+                               ldr_dtype stated, ldr_weights *weights, ldr_error *error) {
+    LDR_TRY(decode_origin(message, stated, weights, error));
     size_t block_count = json_array_size(json_object_get(message, "blocks"));
     weights->blocks = LDR_NEW(&weights->arena, ldr_block, block_count + 1);
     int *origins = LDR_NEW(&weights->arena, int, block_count + 1);
     if (!weights->blocks || !origins)
         return ldr_out_of_memory(error);
     LDR_TRY(map_blocks(message, descriptors, descriptor_count, weights, origins, error));
-    const json_t *places = json_object_get(message, "places");
-    for (size_t i = 0; i < weights->tensors.count; i++)
-        LDR_TRY(place_tensor(message, json_array_get(places, i), weights, origins,
-                             &weights->tensors.items[i], error));
+    json_int_t table_bytes = json_integer_value(json_object_get(message, "table"));
+    LDR_TRY(table_bytes > 0 && descriptor_count > 0
+                ? read_table(table_bytes, descriptors[descriptor_count - 1], weights, error)
+                : read_manifest(message, origins, weights, error));
     if (!json_is_object(json_object_get(message, "report")))
         return ldr_wire_malformed(error, "report");
     localise_report(message);
     return LDR_OK;
+}
+
+ldr_status ldr_weights_read_outputs(const ldr_weights *weights, ldr_weights *described,
+                                    ldr_error *error) {
+    size_t length;
+    const char *line = ldr_table_message(&weights->table, &length);
+    json_t *message;
+    ldr_status status = ldr_wire_parse(line, length, &message, error);
+    if (status == LDR_OK)
+        status = ldr_wire_decode_outputs(ldr_json_at(message, "weights.manifest"),
+                                         &described->arena, &described->outputs, error);
+    json_decref(message);
+    LDR_TRY(status);
+    bool agrees = described->outputs.count == weights->tensors.count;
+    for (size_t i = 0; agrees && i < weights->tensors.count; i++)
+        agrees = described->outputs.items[i].bytes == weights->tensors.items[i].bytes;
+    return agrees ? LDR_OK : ldr_wire_malformed(error, "table of tensors");
 }

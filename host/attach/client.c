@@ -138,17 +138,22 @@ static ldr_status take_message(conversation *talk, json_t *message) {
     return LDR_OK;
 }
 
+ldr_status ldr_wire_parse(const char *line, size_t length, json_t **message, ldr_error *error) {
+    errno = 0;
+    *message = json_loadb(line, length, JSON_ALLOW_NUL, NULL);
+    /* jansson can drop characters of a string, and go on, when an allocation fails. */
+    if (errno == ENOMEM)
+        return ldr_out_of_memory(error);
+    return *message ? LDR_OK : ldr_wire_malformed(error, "answer");
+}
+
 /* Drop *message after a failure too. */
 static ldr_status read_message(conversation *talk, json_t **message) {
     const char *line;
     *message = NULL;
     LDR_TRY(read_line(talk, &line));
-    errno = 0;
-    *message = json_loads(line, JSON_ALLOW_NUL, NULL);
-    /* jansson can drop characters of a string, and go on, when an allocation fails. */
-    return errno == ENOMEM ? ldr_out_of_memory(talk->error)
-           : !*message     ? ldr_wire_malformed(talk->error, "answer")
-                           : take_message(talk, *message);
+    LDR_TRY(ldr_wire_parse(line, strlen(line), message, talk->error));
+    return take_message(talk, *message);
 }
 
 static ldr_status begin(conversation *talk, const char *method, const char *target,
@@ -165,7 +170,7 @@ ldr_status ldr_wire_ask(const char *socket_path, const json_t *request, ldr_prog
                         ldr_wire_answer *answer, ldr_error *error) {
     conversation talk = {socket_path, progress, answer, error};
     ldr_status status = begin(&talk, "POST", LDR_WIRE_ROUTE,
-                              "Connection: Upgrade\r\nUpgrade: " LDR_WIRE_PROTOCOL "\r\n", request);
+                              "Connection: Upgrade\r\nUpgrade: " LDR_WIRE_OFFER "\r\n", request);
     while (status == LDR_OK && !answer->weights) {
         json_t *message;
         status = read_message(&talk, &message);

@@ -18,6 +18,9 @@ ldr_status ldr_wire_ask(const char *socket_path, const json_t *request, ldr_prog
                         ldr_wire_answer *answer, ldr_error *error);
 void ldr_wire_answer_free(ldr_wire_answer *answer);
 
+/* Drop *message after a failure too. */
+ldr_status ldr_wire_parse(const char *line, size_t length, json_t **message, ldr_error *error);
+
 /* One request without a body to the server's HTTP API. Drop *result after a failure too. */
 ldr_status ldr_wire_call(const char *socket_path, const char *method, const char *target,
                          json_t **result, ldr_error *error);

@@ -6,8 +6,11 @@
  *     {"error": {"status": an ldr_status, "message": text}}    last, or
  *     {"server": {...}} and {"weights": {...}}                 last, with the descriptors
  *
+ * In protocol 1, "weights" lists the tensors in its "manifest" and "places". In protocol 2 it has
+ * "table" instead: the size of a block that lists them (table.h), whose descriptor comes last.
+ *
  * Old clients must attach to new servers. So a reader skips keys and trailing list items that it
- * does not know, and a change that it may not skip needs a new number in LDR_WIRE_PROTOCOL. */
+ * does not know, and a change that it may not skip needs a new protocol. */
 #ifndef LDR_ATTACH_STREAM_H
 #define LDR_ATTACH_STREAM_H
 
@@ -18,7 +21,9 @@
 #include <sys/un.h>
 
 #define LDR_WIRE_ROUTE "/v1/attach"
-#define LDR_WIRE_PROTOCOL "loader-attach/1"
+#define LDR_WIRE_PROTOCOL "loader-attach/" /* and its number */
+#define LDR_WIRE_OFFER LDR_WIRE_PROTOCOL "2, " LDR_WIRE_PROTOCOL "1"
+enum { LDR_WIRE_NEWEST = 2 };
 
 ldr_status ldr_wire_address(const char *path, struct sockaddr_un *address, ldr_error *error);
 

@@ -175,13 +175,15 @@ static void on_upgraded(void *context, struct MHD_Connection *connection, void *
     exchange *call = context;
     call->upgrade = upgrade;
     call->service->owed++;
-    lease_start(call->service->server, socket, call->json, on_lease_ended, call);
+    lease_start(call->service->server, socket, call->protocol, call->json, on_lease_ended, call);
 }
 
 void http_reply_upgrade(exchange *call) {
     struct MHD_Response *response = MHD_create_response_for_upgrade(on_upgraded, call);
+    char protocol[32];
+    snprintf(protocol, sizeof protocol, LDR_WIRE_PROTOCOL "%d", call->protocol);
     if (response)
-        MHD_add_response_header(response, MHD_HTTP_HEADER_UPGRADE, LDR_WIRE_PROTOCOL);
+        MHD_add_response_header(response, MHD_HTTP_HEADER_UPGRADE, protocol);
     call->upgrading = true;
     call->service->upgrades++;
     give_response(call, MHD_HTTP_SWITCHING_PROTOCOLS, response);

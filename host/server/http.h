@@ -34,6 +34,7 @@ struct exchange {
     size_t received;
     json_t *json; /* the body, once parsed */
     bool routed, suspended, upgrading;
+    int protocol; /* of a client that attaches */
     unsigned status;
     struct MHD_Response *response;
     struct MHD_UpgradeResponseHandle *upgrade;

@@ -17,7 +17,7 @@ enum { PROGRESS_MILLISECONDS = 100 };
 typedef struct lease {
     TAILQ_ENTRY(lease) link;
     server_state *server;
-    int connection;
+    int connection, protocol;
     pid_t process;
     uint64_t started_at; /* by uv_hrtime */
     uv_poll_t watcher;
@@ -97,8 +97,8 @@ static void answer(void *context) {
         !self->resident)
         return;
     ldr_error error;
-    self->delivered =
-        ldr_weights_share(self->resident->weights, self->connection, &error) == LDR_OK;
+    self->delivered = ldr_weights_share_by(self->resident->weights, self->connection,
+                                           self->protocol, &error) == LDR_OK;
     /* After a failure of the connection itself, another message would only wait again. */
     if (!self->delivered && error.status != LDR_ERROR_IO)
         send_error(self->connection, &error);
@@ -169,7 +169,8 @@ static void prepare_connection(lease *self) {
     setsockopt(self->connection, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
 }
 
-void lease_start(server_state *server, int connection, json_t *body, job_fn ended, void *context) {
+void lease_start(server_state *server, int connection, int protocol, json_t *body, job_fn ended,
+                 void *context) {
     lease *self = server->stopping ? NULL : calloc(1, sizeof *self);
     if (!self || uv_poll_init_socket(&server->loop, &self->watcher, connection) != 0) {
         free(self);
@@ -180,6 +181,7 @@ void lease_start(server_state *server, int connection, json_t *body, job_fn ende
     self->watcher.data = self->ticker.data = self;
     self->server = server;
     self->connection = connection;
+    self->protocol = protocol;
     self->started_at = uv_hrtime();
     self->ended = ended;
     self->context = context;
@@ -190,6 +192,8 @@ void lease_start(server_state *server, int connection, json_t *body, job_fn ende
     ldr_error error;
     if (request_start(server, NULL, body, on_request_done, self, &self->request, &error) ==
         LDR_OK) {
+        /* Such a client cannot pick the fingerprint for its dtype, and its exports would differ. */
+        self->request->needs_own_dtype = protocol == 1;
         uv_timer_start(&self->ticker, send_progress, PROGRESS_MILLISECONDS, PROGRESS_MILLISECONDS);
     } else {
         self->last_message = json_pack("{so}", "error", report_error(&error));

@@ -6,7 +6,8 @@
 
 /* Requests the model and answers on `connection`. Calls `ended` once, perhaps before it returns,
  * when the connection is to be closed. */
-void lease_start(server_state *server, int connection, json_t *body, job_fn ended, void *context);
+void lease_start(server_state *server, int connection, int protocol, json_t *body, job_fn ended,
+                 void *context);
 /* Ends every lease. The clients' weights stay valid. */
 void leases_end(server_state *server);
 /* The process ids of a load's clients. */

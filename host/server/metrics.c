@@ -91,6 +91,7 @@ void write_metrics(const server_state *server, size_t connections, FILE *out) {
     write_plain(out, "stalled", "Opens and loads that make no progress.", stalled);
     describe(out, "opens_total", "Requests by how opening their model ended.");
     write_labelled(out, "opens_total", "result", "opened", counters->opens);
+    write_labelled(out, "opens_total", "result", "unchanged", counters->spared_opens);
     write_labelled(out, "opens_total", "result", "failed", counters->failed_opens);
     describe(out, "loads_total", "Loads by how they ended.");
     write_labelled(out, "loads_total", "result", "loaded", counters->loads);

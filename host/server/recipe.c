@@ -4,6 +4,8 @@
 #include "host/options/table.h"
 #include "host/server/devices.h"
 
+#include <stdlib.h>
+
 /* The library may read a text as the name of a file, and so too a configuration's own `config`. */
 static ldr_status check_config(const json_t *config, ldr_error *error) {
     if (!config || json_is_null(config) ||
@@ -100,15 +102,54 @@ ldr_status recipe_open(const recipe *self, const server_policy *policy, const ch
     return status;
 }
 
-static ldr_status identify(recipe *self, const server_policy *policy, json_t *warnings,
-                           ldr_error *error) {
+/* All that a request takes from opening its model. */
+static ldr_status open_anew(const recipe *self, const server_policy *policy, json_t *warnings,
+                            json_t **finding, ldr_error *error) {
     ldr_model *model;
     LDR_TRY(recipe_open(self, policy, NULL, warnings, &model, error));
-    self->identity = json_string(ldr_info_text(ldr_model_info(model), "identity", NULL));
-    self->folder = json_string(ldr_info_text(ldr_model_info(model), "folder", NULL));
+    const ldr_info *info = ldr_model_info(model);
+    const char *stamp = ldr_model_stamp(model);
+    *finding =
+        json_pack("{ss ss so so}", "identity", ldr_info_text(info, "identity", NULL), "folder",
+                  ldr_info_text(info, "folder", NULL), "warnings", json_deep_copy(warnings),
+                  "stamp", json_string_nocheck(stamp ? stamp : ""));
     ldr_model_free(model);
-    if (!self->folder)
-        return ldr_out_of_memory(error);
+    return *finding ? LDR_OK : ldr_out_of_memory(error);
+}
+
+/* The whole request is the memo's key, since any of it may bear on the warnings. */
+static ldr_status find(recipe *self, const server_policy *policy, memo *earlier, json_t *warnings,
+                       json_t **finding, ldr_error *error) {
+    json_t *request = json_pack("[OOO]", self->path, self->options, warnings);
+    size_t flags = JSON_SORT_KEYS | JSON_COMPACT, length = json_dumpb(request, NULL, 0, flags);
+    char *key = length ? calloc(length + 1, 1) : NULL;
+    ldr_status status = key && json_dumpb(request, key, length, flags) == length
+                            ? LDR_OK
+                            : ldr_out_of_memory(error);
+    json_decref(request);
+    json_t *known = status == LDR_OK ? memo_get(earlier, key) : NULL;
+    self->remembered = ldr_stamp_holds(json_string_value(json_object_get(known, "stamp")));
+    if (self->remembered)
+        *finding = json_incref(known);
+    else if (status == LDR_OK &&
+             (status = open_anew(self, policy, warnings, finding, error)) == LDR_OK)
+        memo_put(earlier, key, *finding);
+    json_decref(known);
+    free(key);
+    return status;
+}
+
+static ldr_status identify(recipe *self, const server_policy *policy, memo *earlier,
+                           json_t *warnings, ldr_error *error) {
+    json_t *finding = NULL, *warning;
+    LDR_TRY(find(self, policy, earlier, warnings, &finding, error));
+    self->identity = json_incref(json_object_get(finding, "identity"));
+    self->folder = json_incref(json_object_get(finding, "folder"));
+    size_t position;
+    json_array_foreach(json_object_get(finding, "warnings"), position, warning) {
+        add_warning(warnings, json_string_value(warning));
+    }
+    json_decref(finding);
     self->key = json_pack("[O]", self->identity);
     for (size_t i = 0; i < ldr_option_count; i++) {
         const ldr_option *option = &ldr_option_table[i];
@@ -142,8 +183,8 @@ static ldr_status place_options(server_policy *policy, const json_t *client_gpus
     return LDR_OK;
 }
 
-ldr_status recipe_read(server_policy *policy, json_t *body, json_t *warnings, recipe *result,
-                       ldr_error *error) {
+ldr_status recipe_read(server_policy *policy, memo *earlier, json_t *body, json_t *warnings,
+                       recipe *result, ldr_error *error) {
     *result = (recipe){.path = json_incref(json_object_get(body, "path"))};
     LDR_TRY(expand_options(body, warnings, &result->options, error));
     LDR_TRY(check_options(result->options, error));
@@ -151,7 +192,7 @@ ldr_status recipe_read(server_policy *policy, json_t *body, json_t *warnings, re
     LDR_TRY(place_options(policy, json_object_get(body, "gpus"), warnings, result, error));
     result->allow_overflow = json_is_true(json_object_get(result->options, "allow_overflow"));
     result->states_budgets = json_object_get(result->options, "max_memory");
-    return identify(result, policy, warnings, error);
+    return identify(result, policy, earlier, warnings, error);
 }
 
 /* ---- Attaching by name ---- */

@@ -113,6 +113,10 @@ static void succeed(request *self) {
 static bool can_share(const request *self, const resident *model) {
     if (model->cancelled || !json_equal(model->recipe.key, self->recipe.key))
         return false;
+    const json_t *own = json_object_get(self->recipe.options, "dtype");
+    const json_t *loaded = json_object_get(model->recipe.options, "dtype");
+    if (self->needs_own_dtype && !own != !loaded)
+        return false;
     if (model->state == RESIDENT_READY)
         return self->recipe.allow_overflow || resident_is_exact(model);
     return !self->needs_own_kind || model->recipe.allow_overflow == self->recipe.allow_overflow;
@@ -186,15 +190,18 @@ static void open_model(void *context) {
     request *self = context;
     recipe_free(&self->recipe);
     json_array_clear(self->warnings);
-    self->error.status =
-        recipe_read(&self->server->policy, self->body, self->warnings, &self->recipe, &self->error);
+    self->error.status = recipe_read(&self->server->policy, &self->server->memo, self->body,
+                                     self->warnings, &self->recipe, &self->error);
 }
 
 static void on_opened(void *context) {
     request *self = context;
     server_state *server = self->server;
     TAILQ_REMOVE(&server->openings, self, opening_link);
-    ++*(self->error.status != LDR_OK ? &server->counters.failed_opens : &server->counters.opens);
+    server_counters *counters = &server->counters;
+    ++*(self->error.status != LDR_OK ? &counters->failed_opens
+        : self->recipe.remembered    ? &counters->spared_opens
+                                     : &counters->opens);
     server_wake(server);
     if (self->abandoned)
         free_request(self);

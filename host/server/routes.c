@@ -156,23 +156,31 @@ static void list_plugins(exchange *call) {
     job_start(&call->job, &server_of(call)->loop, scan_plugins, on_scanned, call);
 }
 
-static bool offers_protocol(const char *offers) {
+/* The newest of those offered that this server speaks, or 0. */
+static int choose_protocol(const char *offers) {
+    const size_t stem = strlen(LDR_WIRE_PROTOCOL);
+    int newest = 0;
     for (size_t length; offers && *offers; offers += length) {
         offers += strspn(offers, ", \t");
         length = strcspn(offers, ", \t");
-        if (length == strlen(LDR_WIRE_PROTOCOL) && ldr_starts_with(offers, LDR_WIRE_PROTOCOL))
-            return true;
+        int number = length == stem + 1 && ldr_starts_with(offers, LDR_WIRE_PROTOCOL)
+                         ? offers[stem] - '0'
+                         : 0;
+        if (number > newest && number <= LDR_WIRE_NEWEST)
+            newest = number;
     }
-    return false;
+    return newest;
 }
 
 static void attach(exchange *call) {
     unsigned limit = server_of(call)->settings.max_clients;
-    if (!offers_protocol(MHD_lookup_connection_value(call->connection, MHD_HEADER_KIND,
-                                                     MHD_HTTP_HEADER_UPGRADE)))
-        http_refuse(call, MHD_HTTP_UPGRADE_REQUIRED, LDR_ERROR_IO,
-                    "this server, of version %s, attaches only by an upgrade to " LDR_WIRE_PROTOCOL,
-                    ldr_version());
+    call->protocol = choose_protocol(
+        MHD_lookup_connection_value(call->connection, MHD_HEADER_KIND, MHD_HTTP_HEADER_UPGRADE));
+    if (!call->protocol)
+        http_refuse(
+            call, MHD_HTTP_UPGRADE_REQUIRED, LDR_ERROR_IO,
+            "this server, of version %s, attaches only by an upgrade to one of " LDR_WIRE_OFFER,
+            ldr_version());
     else if (call->service->upgrades >= limit)
         http_refuse(call, MHD_HTTP_SERVICE_UNAVAILABLE, LDR_ERROR_IO,
                     "the server is at its limit of %u clients; raise its --max-clients", limit);

@@ -153,10 +153,14 @@ ldr_status server_run(const ldr_options *options, json_t *stated, ldr_error *err
     ldr_status status = server_settings_read(stated, &self->server.settings, error);
     if (status == LDR_OK)
         status = policy_read(options, &self->server.policy, error);
+    server_state *server = &self->server;
+    server->memo = (memo){PTHREAD_MUTEX_INITIALIZER, json_object(), server->settings.max_models};
+    server->unready = json_object();
     if (status == LDR_OK)
-        status =
-            (self->server.unready = json_object()) ? serve(self, error) : ldr_out_of_memory(error);
-    json_decref(self->server.unready);
+        status = server->memo.findings && server->unready ? serve(self, error)
+                                                          : ldr_out_of_memory(error);
+    json_decref(server->memo.findings);
+    json_decref(server->unready);
     policy_free(&self->server.policy);
     free(self);
     return status;

@@ -1,9 +1,10 @@
-/* What the server holds. Only the loop's thread changes it. A job uses the policy, which guards
- * itself, and the fields of its owner that are marked as its own. */
+/* What the server holds. Only the loop's thread changes it. A job uses the policy and the memo,
+ * which guard themselves, and the fields of its owner that are marked as its own. */
 #ifndef LDR_SERVER_STATE_H
 #define LDR_SERVER_STATE_H
 
 #include "host/server/job.h"
+#include "host/server/memo.h"
 #include "host/server/placement.h"
 #include "host/server/settings.h"
 
@@ -82,7 +83,8 @@ struct request {
     void *owner; /* NULL if no one waits */
     bool abandoned;
     unsigned reopenings;
-    bool needs_own_kind; /* it shares only a load that treats overflow as it does */
+    bool needs_own_kind;  /* it shares only a load that treats overflow as it does */
+    bool needs_own_dtype; /* and only one with the dtype option that it has */
     bool started_load;
     resident *resident;
 
@@ -96,7 +98,7 @@ struct request {
 
 typedef struct server_counters {
     uint64_t loads, failed_loads, cancelled_loads, refusals, evictions, attaches, bytes_read;
-    uint64_t opens, failed_opens;
+    uint64_t opens, spared_opens, failed_opens;
     double load_seconds;
 } server_counters;
 
@@ -104,6 +106,7 @@ struct server_state {
     uv_loop_t loop;
     server_settings settings;
     server_policy policy;
+    memo memo;
     TAILQ_HEAD(, resident) residents;
     TAILQ_HEAD(, entry) entries;
     TAILQ_HEAD(, request) requests;

@@ -1,4 +1,5 @@
 #include "host/base/text.h"
+#include "host/storage/stamp.h"
 #include "host/storage/store.h"
 
 #include <inttypes.h>
@@ -14,19 +15,25 @@ ldr_status ldr_files_permit(const ldr_files *files, const char *path, ldr_error 
 }
 
 ldr_files ldr_files_beside(const ldr_files *files) {
-    return (ldr_files){.roots = files->roots, .root_count = files->root_count};
+    return (ldr_files){
+        .roots = files->roots, .root_count = files->root_count, .stamp = files->stamp};
+}
+
+static ldr_entry find(ldr_files *files, const char *path) {
+    ldr_stamp_add(files->stamp, path);
+    return store_of(path)->find(files, path);
 }
 
 bool ldr_files_exists(ldr_files *files, const char *path) {
-    return store_of(path)->find(files, path) != LDR_ENTRY_NONE;
+    return find(files, path) != LDR_ENTRY_NONE;
 }
 
 bool ldr_files_is_folder(ldr_files *files, const char *path) {
-    return store_of(path)->find(files, path) == LDR_ENTRY_FOLDER;
+    return find(files, path) == LDR_ENTRY_FOLDER;
 }
 
 bool ldr_files_is_dangling(ldr_files *files, const char *path) {
-    return store_of(path)->find(files, path) == LDR_ENTRY_DANGLING;
+    return find(files, path) == LDR_ENTRY_DANGLING;
 }
 
 static int compare_names(const void *a, const void *b) {
@@ -39,6 +46,7 @@ static ldr_status list(ldr_files *files, const char *path, bool hidden, ldr_fold
     if (!folder->path)
         return ldr_out_of_memory(error);
     LDR_TRY(ldr_files_permit(files, path, error));
+    ldr_stamp_add(files->stamp, path);
     ldr_status status = store_of(path)->list(files, folder, error);
     size_t kept = 0;
     for (size_t i = 0; i < folder->names.count; i++)
@@ -80,6 +88,7 @@ ldr_status ldr_files_open(ldr_files *files, const char *path, ldr_source **sourc
                           ldr_error *error) {
     *source = NULL;
     LDR_TRY(ldr_files_permit(files, path, error));
+    ldr_stamp_add(files->stamp, path);
     ldr_source *added = new_source(files, path, store_of(path));
     if (!added)
         return ldr_out_of_memory(error);

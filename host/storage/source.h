@@ -31,6 +31,7 @@ typedef struct ldr_source {
 typedef struct ldr_files {
     const char *const *roots; /* if any, a file must lie under one once its links are resolved */
     size_t root_count;
+    struct ldr_stamp *stamp; /* if any, it gets each path before that is looked at */
     LDR_LIST(ldr_source *) sources;
     ldr_arena arena;
 } ldr_files;

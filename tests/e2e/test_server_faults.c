@@ -202,7 +202,7 @@ static int start_raw_attach(const char *body) {
     int connection = connect_to_server();
     send_text(connection,
               text_of("POST /v1/attach HTTP/1.1\r\nHost: test\r\nConnection: Upgrade\r\n"
-                      "Upgrade: loader-attach/2, loader-attach/1\r\n"
+                      "Upgrade: loader-attach/9, loader-attach/1\r\n"
                       "Content-Length: %zu\r\n\r\n%s",
                       strlen(body), body));
     return connection;

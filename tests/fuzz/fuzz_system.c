@@ -1,6 +1,7 @@
 /* What the machine hands over: a plugin's file, /proc and cgroups, a launcher's variables, and a
  * server's answer. Each is a file of the input's folder. */
 #include "host/attach/stream.h"
+#include "host/attach/table.h"
 #include "host/base/checked.h"
 #include "host/device/host_limits.h"
 #include "host/plugin/elf_check.h"
@@ -94,6 +95,28 @@ static void attach(void) {
     ldr_options_free(options);
 }
 
+/* The whole input, as a server's table of tensors. */
+static void read_table(const uint8_t *data, size_t size) {
+    static char memory[BLOCK_BYTES];
+    const ldr_block block = {.data = memory, .bytes = sizeof memory, .device = LDR_HOST};
+    ldr_block table = {.data = malloc(size + 1), .bytes = size};
+    ldr_listing listing = {.blocks = &block, .block_count = 1};
+    REQUIRE(table.data);
+    memcpy(table.data, data, size);
+    if (ldr_table_check(&table, &listing.count, NULL) == LDR_OK) {
+        REQUIRE((listing.tensors = calloc(listing.count + 1, sizeof(ldr_tensor))));
+        bool read = ldr_table_read(&table, &listing, NULL) == LDR_OK;
+        for (size_t i = 0; read && i < listing.count; i++) {
+            const ldr_tensor *tensor = &listing.tensors[i];
+            REQUIRE(strlen(tensor->name) < size && strlen(tensor->dtype) < size);
+            REQUIRE((const char *)(tensor->shape + tensor->ndim) <= (char *)table.data + size);
+            REQUIRE(!tensor->bytes || ((char *)tensor->data)[tensor->bytes - 1] == 0);
+        }
+        free(listing.tensors);
+    }
+    free(table.data);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     int start = open(".", O_PATH);
     ldr_file_identity identity;
@@ -101,6 +124,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     REQUIRE(chdir(folder_from_input(data, size)) == 0);
     ldr_check_plugin_file("plugin.so", &identity, &error);
     read_limits();
+    read_table(data, size);
     if (read_text("variables"))
         read_launcher();
     if (read_text("answer"))

@@ -192,7 +192,8 @@ LDR_API ldr_status ldr_verify(const char *path, const ldr_options *options,
  * holds it already, and maps the result without a copy: host memory copy-on-write, GPU memory
  * read-only. The server keeps the model until the weights are freed or this process ends, and the
  * weights stay valid whatever happens to the server. Their report is the load's, with this call's
- * "seconds" and "bytes_read", and with "server". */
+ * "seconds" and "bytes_read", and with "server". With the `name` option, `path` is NULL, and the
+ * weights are those that the server holds under that name now. */
 LDR_API ldr_status ldr_attach(const char *path, const ldr_options *options,
                               ldr_progress_fn progress, void *context, ldr_weights **weights,
                               ldr_error *error);
@@ -201,12 +202,24 @@ LDR_API ldr_status ldr_attach(const char *path, const ldr_options *options,
  * socket, as the last step of ldr_attach at its other end. It waits while the socket is full, up
  * to the socket's SO_SNDTIMEO, and leaves it open. */
 LDR_API ldr_status ldr_weights_share(const ldr_weights *weights, int connection, ldr_error *error);
+/* The same, in a protocol that the client offered as loader-attach/N. The call above speaks 1. In
+ * 2, what is sent does not grow with the number of tensors. */
+LDR_API ldr_status ldr_weights_share_by(const ldr_weights *weights, int connection, int protocol,
+                                        ldr_error *error);
 
 /* As ldr_export, from attached or shareable weights. Of `options`, which may be NULL, only those of
  * exports count. */
 LDR_API ldr_status ldr_weights_export(const ldr_weights *weights, const ldr_options *options,
                                       const char *out, ldr_progress_fn progress, void *context,
                                       ldr_info **report, ldr_error *error);
+
+/* For servers: a text that records each file, folder and plugin that opening a model looked at.
+ * While it holds, opening with the same path and options would give the same model. It is NULL
+ * without the `shareable` option, and where a change could go unseen, as to remote files or ones
+ * just written. */
+LDR_API const char *ldr_model_stamp(const ldr_model *model);
+/* Looks at each of them again, and reads none. False for NULL. */
+LDR_API bool ldr_stamp_holds(const char *stamp);
 
 /* For servers: lists under "devices" those that the options name or default to, each with its "id",
  * its "uuid" if it is a GPU, and the "budget" that it has now once its "reserve" is taken off. The
