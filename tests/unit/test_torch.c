@@ -158,6 +158,23 @@ START_TEST(says_what_cannot_be_loaded) {
 }
 END_TEST
 
+/* Equal archives are the hard case: the last one's offsets all lead to the first one's records. */
+START_TEST(refuses_archives_end_to_end) {
+    pickle_two_tensors();
+    assert_ok(save_and_open(_i ? TORCH_ZIP64 : 0));
+    ck_assert_int_eq(run_command("cat file file >two").status, 0);
+    assert_fails(open_checkpoint("two"), LDR_ERROR_MODEL, "several zip archives");
+}
+END_TEST
+
+START_TEST(names_a_distributed_tensor) {
+    PUT(out,
+        "}U\1wctorch._tensor\n_rebuild_from_type_v2\n(ctorch._utils\n_rebuild_wrapper_subclass\n"
+        "ctorch.distributed.tensor\nDTensor\n)}tRs");
+    assert_fails(save_and_open(0), LDR_ERROR_MODEL, "as FSDP saves it");
+}
+END_TEST
+
 START_TEST(notices_a_changed_pickle) {
     size_t size;
     pickle_two_tensors();
@@ -222,6 +239,8 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, refuses_impossible_views);
     tcase_add_test(tests, names_nested_state);
     tcase_add_test(tests, says_what_cannot_be_loaded);
+    tcase_add_loop_test(tests, refuses_archives_end_to_end, 0, 2);
+    tcase_add_test(tests, names_a_distributed_tensor);
     tcase_add_test(tests, notices_a_changed_pickle);
     tcase_add_test(tests, bounds_shared_references_and_nesting);
     tcase_add_test(tests, bounds_inflation);

@@ -38,6 +38,19 @@ static ldr_status read_record_at(const ldr_source *source, uint64_t offset, cons
     return read_record(&cursor, signature, record, length, error);
 }
 
+/* An archive's offsets count from its own start. If they put its end record before the place where
+ * it was found, other bytes precede the archive, and its offsets would read those instead. */
+static ldr_status check_alone(const ldr_source *source, uint64_t stated, uint64_t found,
+                              ldr_error *error) {
+    if (stated >= found)
+        return LDR_OK;
+    return ldr_fail(
+        error, LDR_ERROR_MODEL,
+        "%s is damaged, or is several zip archives end to end. A .distcp file is: it is "
+        "a part of " LDR_TORCH_DCP,
+        source->path);
+}
+
 static ldr_status find_directory(ldr_zip *zip, directory *found, ldr_error *error) {
     const ldr_source *source = zip->source;
     size_t length = LDR_MIN(source->size, END64_LOCATOR + END + LONGEST_COMMENT);
@@ -51,10 +64,12 @@ static ldr_status find_directory(ldr_zip *zip, directory *found, ldr_error *erro
             continue;
         *found = (directory){ldr_little_endian(end + 10, 2), ldr_little_endian(end + 12, 4),
                              ldr_little_endian(end + 16, 4)};
+        uint64_t position = source->size - length + after - END;
         if (end - tail < END64_LOCATOR || memcmp(end - END64_LOCATOR, "PK\6\7", 4) != 0)
-            return LDR_OK;
-        LDR_TRY(read_record_at(source, ldr_little_endian(end - END64_LOCATOR + 8, 8), "PK\6\6",
-                               record, END64, error));
+            return check_alone(source, found->offset + found->length, position, error);
+        uint64_t stated = ldr_little_endian(end - END64_LOCATOR + 8, 8);
+        LDR_TRY(check_alone(source, stated + END64 + END64_LOCATOR, position, error));
+        LDR_TRY(read_record_at(source, stated, "PK\6\6", record, END64, error));
         *found = (directory){ldr_little_endian(record + 32, 8), ldr_little_endian(record + 40, 8),
                              ldr_little_endian(record + 48, 8)};
         return LDR_OK;

@@ -4,6 +4,11 @@
 
 #include "host/formats/checkpoint.h"
 
+/* The end of a message about such files. */
+#define LDR_TORCH_DCP                                                     \
+    "a torch.distributed checkpoint. Convert its folder with `python -m " \
+    "torch.distributed.checkpoint.format_utils dcp_to_torch`"
+
 typedef struct ldr_zip_member {
     const char *name;
     const ldr_source *source; /* the archive; or memory, once a compressed member is inflated */
