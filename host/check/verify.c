@@ -162,9 +162,7 @@ static ldr_status run(verifier *self, const ldr_settings *settings, const ldr_wa
                       ldr_progress *progress, ldr_error *error) {
     const ldr_checkpoint *checkpoint = self->checkpoint;
     const ldr_export_header *exported = &checkpoint->exported;
-    if (!checkpoint->format)
-        return ldr_fail(error, LDR_ERROR_NOT_FOUND,
-                        "%s has a configuration, but its weights are missing", checkpoint->path);
+    LDR_TRY(ldr_checkpoint_need_weights(checkpoint, error));
     self->subjects =
         LDR_NEW(&self->arena, subject, checkpoint->tensors.count + exported->replica_count + 1);
     if (!self->findings || !self->subjects ||

@@ -26,7 +26,7 @@ static ldr_status add_weights(ldr_checkpoint *checkpoint, const ldr_warnings *wa
     checkpoint->folder = ldr_path_parent(&checkpoint->arena, path);
     if (!checkpoint->folder)
         return ldr_out_of_memory(error);
-    if (ldr_ends_with(path, ".index.json"))
+    if (ldr_is_index(ldr_path_name(path)))
         return ldr_add_indexed_files(checkpoint, path, warnings, error);
     return ldr_add_weights_file(checkpoint, path, 0, warnings, error);
 }
@@ -90,6 +90,13 @@ ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_war
     LDR_TRY(status);
     if (!checkpoint->config && !ldr_format_named(checkpoint->format)->ignores_config_file)
         LDR_TRY(read_config(checkpoint, error));
+    /* It names a file of this folder, and would mislead transformers in an export. */
+    json_object_del(checkpoint->config, LDR_WEIGHTS_KEY);
+    if (json_array_size(json_object_get(checkpoint->config, "configuration_files")) > 0)
+        ldr_warn(warnings,
+                 "%s lists configuration_files, of which transformers may read one in its place. "
+                 "They are ignored here",
+                 checkpoint->config_path ? checkpoint->config_path : checkpoint->path);
     if (!checkpoint->format && !checkpoint->config)
         return ldr_fail(error, LDR_ERROR_NOT_FOUND,
                         "%s holds no model: the weights (model.safetensors, pytorch_model.bin, "
@@ -97,6 +104,18 @@ ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_war
                         "config.json are missing",
                         checkpoint->path);
     return share_digests(checkpoint, error);
+}
+
+ldr_status ldr_checkpoint_need_weights(const ldr_checkpoint *checkpoint, ldr_error *error) {
+    const ldr_error *why = checkpoint->weights_error;
+    if (checkpoint->format)
+        return LDR_OK;
+    if (why)
+        return ldr_fail(error, why->status, "%s", why->message);
+    return ldr_fail(error, LDR_ERROR_NOT_FOUND,
+                    "%s has a configuration, but its weights are missing: no model.safetensors, "
+                    "pytorch_model.bin or index of either was found",
+                    checkpoint->path);
 }
 
 ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnings *warnings,

@@ -5,7 +5,25 @@
 #include "host/formats/json_text.h"
 #include "host/formats/limits.h"
 
+#include <fnmatch.h>
 #include <stdlib.h>
+
+bool ldr_is_index(const char *name) {
+    return ldr_ends_with(name, ".index.json") || fnmatch("*.index.*.json", name, 0) == 0;
+}
+
+bool ldr_may_be_weights(const char *name) {
+    static const char *const trainer_files[] = {"training_args", "optimizer", "scheduler",
+                                                "rng_state",     "scaler",    "tokenizer"};
+    for (size_t i = 0; i < LDR_COUNT(trainer_files); i++)
+        if (ldr_starts_with(name, trainer_files[i]))
+            return false;
+    for (const ldr_format *format = ldr_formats; format->name; format++)
+        for (size_t i = 0; i < LDR_COUNT(format->endings) && format->endings[i]; i++)
+            if (ldr_ends_with(name, format->endings[i]))
+                return true;
+    return false;
+}
 
 ldr_status ldr_add_weights_file(ldr_checkpoint *checkpoint, const char *path, int shard,
                                 const ldr_warnings *warnings, ldr_error *error) {

@@ -4,6 +4,12 @@
 
 #include "host/formats/folder.h"
 
+/* By their names: model.safetensors.index.json, or with a variant
+ * model.safetensors.index.fp16.json; and a file with a format's ending that is not one of a
+ * trainer's. */
+bool ldr_is_index(const char *name);
+bool ldr_may_be_weights(const char *name);
+
 /* A NULL path, as from a failed ldr_path_join, is out of memory in each of these. */
 ldr_status ldr_add_weights_file(ldr_checkpoint *checkpoint, const char *path, int shard,
                                 const ldr_warnings *warnings, ldr_error *error);

@@ -65,6 +65,9 @@ typedef struct ldr_checkpoint {
     const char *config_path;
     /* Why the file at config_path could not be read; else NULL. Only a raw load can go on. */
     const char *config_error;
+    /* Why weights that the folder promises cannot be had; else NULL. Only a plan can go on. */
+    const ldr_error *weights_error;
+    bool beside_adapter; /* the folder that was named holds an adapter too */
 
     LDR_LIST(ldr_stored) tensors; /* shard by shard, in file order */
     /* Where a trainer nested the weights, as "state_dict."; else "". Other names lie beside. */
@@ -86,6 +89,8 @@ typedef struct ldr_checkpoint {
 ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
                                ldr_checkpoint *checkpoint, ldr_error *error);
 void ldr_checkpoint_close(ldr_checkpoint *checkpoint);
+/* Fails, with the cause, if it has only a configuration. */
+ldr_status ldr_checkpoint_need_weights(const ldr_checkpoint *checkpoint, ldr_error *error);
 
 /* The tensor of that stored name in that shard, or NULL. */
 const ldr_stored *ldr_checkpoint_find(const ldr_checkpoint *checkpoint, const char *name,

@@ -40,6 +40,11 @@ static bool is_text(const ldr_file_head *head) {
     return true;
 }
 
+static bool is_lfs_pointer(const ldr_file_head *head) {
+    return ldr_starts_with(first_word(head), "version https://git-lfs") ||
+           ldr_starts_with(first_word(head), "version https://hawser");
+}
+
 static ldr_status check_download(const ldr_file_head *head, ldr_error *error) {
     static const char zeros[LDR_HEAD_BYTES];
     const char *path = head->source->path, *text = first_word(head);
@@ -53,8 +58,7 @@ static ldr_status check_download(const ldr_file_head *head, ldr_error *error) {
                         "%s starts with nothing but zeros, as an incomplete download does. "
                         "Download or copy it again",
                         path);
-    if (ldr_starts_with(text, "version https://git-lfs") ||
-        ldr_starts_with(text, "version https://hawser"))
+    if (is_lfs_pointer(head))
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "%s is a Git LFS pointer of %" PRIu64 " bytes, not the file itself. Run "
                         "`git lfs install && git lfs pull` in the repository",
@@ -77,6 +81,11 @@ ldr_status ldr_read_head(const ldr_source *source, ldr_file_head *head, ldr_erro
 ldr_status ldr_check_download(const ldr_source *source, ldr_error *error) {
     ldr_file_head head;
     return ldr_read_head(source, &head, error);
+}
+
+bool ldr_is_lfs_pointer(const ldr_source *source) {
+    ldr_file_head head;
+    return ldr_read_head(source, &head, NULL) == LDR_ERROR_MODEL && is_lfs_pointer(&head);
 }
 
 ldr_status ldr_refuse_unknown(const ldr_file_head *head, ldr_error *error) {

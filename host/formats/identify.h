@@ -15,6 +15,7 @@ typedef struct ldr_file_head {
 /* Both fail for what a bad download leaves: nothing, zeros, a Git LFS pointer or a web page. */
 ldr_status ldr_read_head(const ldr_source *source, ldr_file_head *head, ldr_error *error);
 ldr_status ldr_check_download(const ldr_source *source, ldr_error *error);
+bool ldr_is_lfs_pointer(const ldr_source *source);
 
 /* For a file that no format recognises: fails, saying what it is instead, and what to do. */
 ldr_status ldr_refuse_unknown(const ldr_file_head *head, ldr_error *error);

@@ -12,11 +12,7 @@ ldr_status ldr_fill_init(ldr_fill *fill, const ldr_bound_outputs *bound,
                        .warnings = warnings,
                        .factors = {.binding = bound->binding}};
     const ldr_checkpoint *checkpoint = bound->binding->checkpoint;
-    if (!checkpoint->format)
-        return ldr_fail(error, LDR_ERROR_NOT_FOUND,
-                        "%s has a configuration, but its weights are missing: no "
-                        "model.safetensors, pytorch_model.bin or index of either was found",
-                        checkpoint->path);
+    LDR_TRY(ldr_checkpoint_need_weights(checkpoint, error));
     fill->overflowed = calloc(bound->outputs.count + 1, sizeof *fill->overflowed);
     if (!fill->overflowed)
         return ldr_out_of_memory(error);

@@ -161,6 +161,83 @@ START_TEST(says_what_a_folder_holds_instead) {
 }
 END_TEST
 
+static void write_index(const char *path, const char *tensor, const char *shard) {
+    write_text(path, text_of("{\"weight_map\": {\"%s\": \"%s\"}}", tensor, shard));
+}
+
+START_TEST(takes_the_file_that_the_configuration_names) {
+    write_weights("m/model.safetensors", "usual");
+    write_weights("m/sub/tuned.safetensors", "tuned");
+    write_index("m/tuned.safetensors.index.json", "tuned", "sub/tuned.safetensors");
+    static const char *const cases[][3] = {
+        {"\"sub/tuned.safetensors\"", "tuned", ""},
+        {"\"tuned.safetensors.index.json\"", "tuned", ""},
+        {"null", "usual", ""},
+        {"\"gone.safetensors\"", "usual", "gone.safetensors is not in the folder"},
+        {"\"../m/sub/tuned.safetensors\"", "usual", "is not in the folder"},
+    };
+    for (size_t i = 0; i < LDR_COUNT(cases); i++) {
+        write_text("m/config.json", text_of("{\"transformers_weights\": %s}", cases[i][0]));
+        assert_ok(open_checkpoint("m"));
+        stored_named(cases[i][1]);
+        assert_contains(last_warning, cases[i][2]);
+        ck_assert(!*last_warning == !*cases[i][2]);
+        ck_assert_uint_eq(json_object_size(opened.config), 0);
+    }
+}
+END_TEST
+
+START_TEST(mentions_shards_that_a_single_file_hides) {
+    write_weights("m/model.safetensors", "old");
+    write_weights("m/pytorch_model.bin", "same");
+    write_weights("m/model-00001-of-00002.fp16.safetensors", "variant");
+    write_index("m/model.safetensors.index.json", "old", "model.safetensors");
+    assert_ok(open_checkpoint("m"));
+    ck_assert_str_eq(last_warning, "");
+    write_sharded();
+    assert_ok(open_checkpoint("m"));
+    stored_named("old");
+    assert_contains(last_warning, "two sets of weights");
+    assert_ok(open_checkpoint("m/model.safetensors.index.json"));
+    ck_assert_str_eq(last_warning, "");
+}
+END_TEST
+
+START_TEST(finds_the_only_variant) {
+    write_weights("m/pytorch_model.fp16.bin", "pickled");
+    assert_ok(open_checkpoint("m"));
+    stored_named("pickled");
+    write_weights("m/model.fp16-00001-of-00002.safetensors", "a");
+    write_weights("m/model.fp16-00002-of-00002.safetensors", "b");
+    write_text("m/model.safetensors.index.fp16.json",
+               "{\"weight_map\": {\"a\": \"model.fp16-00001-of-00002.safetensors\", "
+               "\"b\": \"model.fp16-00002-of-00002.safetensors\"}}");
+    assert_ok(open_checkpoint("m"));
+    ck_assert_uint_eq(opened.tensors.count, 2);
+    write_weights("m/model.fp32.safetensors", "wide");
+    assert_fails(open_checkpoint("m"), LDR_ERROR_NOT_FOUND,
+                 "model.fp32.safetensors and model.safetensors.index.fp16.json");
+    assert_ok(open_checkpoint("m/model.safetensors.index.fp16.json"));
+    stored_named("b");
+}
+END_TEST
+
+START_TEST(names_distributed_checkpoints) {
+    static const char *const cases[][3] = {
+        {"model_world_size_2_rank_0.pt", "model_world_size_2_rank_1.pt", "verl.model_merger"},
+        {"pytorch_model_fsdp_rank0.bin", "pytorch_model_fsdp_rank1.bin", "FULL_STATE_DICT"},
+        {"pytorch_model_fsdp_0/.metadata", "scheduler.pt", "accelerate merge-weights"},
+        {".metadata", "__0_0.distcp", "dcp_to_torch"},
+    };
+    write_weights(text_of("m/%s", cases[_i][0]), "t");
+    write_weights(text_of("m/%s", cases[_i][1]), "t");
+    assert_fails(open_checkpoint("m"), LDR_ERROR_MODEL, cases[_i][2]);
+    write_text("m/config.json", "{}");
+    assert_ok(open_checkpoint("m"));
+    assert_fails(ldr_checkpoint_need_weights(&opened, &test_error), LDR_ERROR_MODEL, cases[_i][2]);
+}
+END_TEST
+
 static void write_cache(const char *cache) {
     write_text(text_of("%s/models--org--name/refs/main", cache), "c1\n");
     write_text(text_of("%s/models--org--name/refs/refs/pr/1", cache), "c2");
@@ -222,6 +299,10 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, reads_consolidated_files_as_slices);
     tcase_add_test(tests, says_what_a_file_is_instead);
     tcase_add_test(tests, says_what_a_folder_holds_instead);
+    tcase_add_test(tests, takes_the_file_that_the_configuration_names);
+    tcase_add_test(tests, mentions_shards_that_a_single_file_hides);
+    tcase_add_test(tests, finds_the_only_variant);
+    tcase_add_loop_test(tests, names_distributed_checkpoints, 0, 4);
     tcase_add_test(tests, finds_names_in_the_hub_cache);
     tcase_add_test(tests, stays_inside_the_roots);
 }
