@@ -44,7 +44,7 @@ measurement run_library_job(const void *argument);
 /* Copies from pinned host memory to GPU 0, which it names on stderr. */
 measurement run_pinned_upload(const void *unused);
 
-/* Prints ratios and their targets for a model with one weights file. False if one is missed. */
+/* Judges loads to GPU 0 of a model with one weights file. False if a target is missed. */
 bool run_suite(const char *model, int pairs);
 
 #endif

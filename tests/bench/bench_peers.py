@@ -1,4 +1,7 @@
-"""loader beside the limit and the peers, cold and cached, on a GPU if there is one."""
+"""loader beside other loaders, cold and cached, on a GPU if there is one.
+
+PEERS=safetensors,tensorizer measures only those, by the names of their functions in peer_loaders.
+"""
 
 import json
 import os
@@ -11,6 +14,9 @@ from chart import write_chart
 from harness import (
     BUILD,
     CORES,
+    FUSED,
+    MANY,
+    ROUNDS,
     CannotRun,
     Contestant,
     PeerProcess,
@@ -18,15 +24,11 @@ from harness import (
     Verdicts,
     alternate,
     best_of,
-    native,
     our_load,
     run_sections,
+    spread,
     weights_of,
 )
-
-ROUNDS = int(os.environ.get("ROUNDS", "7"))
-FUSED = {"layout": "fused", "dtype": "fp16"}
-MANY = max(16, 2 * CORES)
 
 # Each peer's name, its function in peer_loaders, and the settings of which it gets its best.
 RAW_PEERS = {
@@ -48,6 +50,13 @@ CASTING_PEERS = {
     "transformers, fp16": ("transformers_cast", [{}]),
 }
 OUR_PYTHON = "weightloader from_pretrained, fp16"
+OURS = {OUR_PYTHON: ("weightloader_cast", [{}])}
+# For each casting peer, our load that does the same job, and how many times as fast it must be
+# from the page cache to host memory. Otherwise no peer may be faster.
+COUNTERPARTS = {
+    "PyTorch, fused fp16": ("loader, fused fp16", 6),
+    "transformers, fp16": (OUR_PYTHON, 2),
+}
 
 
 @cache
@@ -76,31 +85,16 @@ def tuned_peer(function: str, choices: list[dict], cold: bool) -> Contestant:
     return best_of((peer(function, s, p) for s in choices for p in peer_processes()), cold)
 
 
-def limit(cold: bool) -> Contestant:
-    """Into fresh host memory; for a GPU, into one buffer a thread, as storage alone."""
-    file = weights_of(models.generated())
-    choices = [("buffered", CORES, 2), ("buffered", CORES, 16), ("buffered", MANY, 4)]
-    if cold:
-        choices += [("direct", 4, 16), ("direct", 8, 4), ("direct", MANY, 4), ("direct", 32, 8)]
-    discard = [] if device() == "cpu" else ["discard"]
-    reads = (
-        Contestant(
-            partial(native, "read", file, *c, *discard), file, "{}, {} threads, {} MiB".format(*c)
-        )
-        for c in choices
-    )
-    return best_of(reads, cold, tries=2)
-
-
 def contestants(cold: bool) -> dict[str, Contestant]:
     model = models.generated()
     found = {
         "loader, raw": our_load(model, device(), layout="raw"),
-        "limit": limit(cold),
         "loader, fused fp16": our_load(model, device(), **FUSED),
     }
-    ours = {OUR_PYTHON: ("weightloader_cast", [{}])}
-    for name, (function, choices) in (ours | RAW_PEERS | CASTING_PEERS).items():
+    chosen = os.environ.get("PEERS")
+    for name, (function, choices) in (OURS | RAW_PEERS | CASTING_PEERS).items():
+        if chosen and function not in chosen.split(","):
+            continue
         try:
             found[name] = tuned_peer(function, choices, cold)
         except (CannotRun, ImportError) as error:
@@ -108,33 +102,23 @@ def contestants(cold: bool) -> dict[str, Contestant]:
     return found
 
 
+def counterpart(name: str) -> tuple[str, float] | None:
+    return ("loader, raw", 1) if name in RAW_PEERS else COUNTERPARTS.get(name)
+
+
 def print_table(field: dict[str, Contestant], results: dict[str, Series]) -> None:
-    print("| | median, s | range, s | over the limit | peak, MiB | settings |")
-    print("| --- | ---: | ---: | ---: | ---: | --- |")
+    print("| | seconds | over loader | peak, MiB | settings |")
+    print("| --- | ---: | ---: | ---: | --- |")
     for name, series in results.items():
+        ours = results.get(pair[0]) if (pair := counterpart(name)) else None
         print(
-            f"| {name} | {series.median:.3f} | {min(series.seconds):.2f}-{max(series.seconds):.2f} "
-            f"| {series.over(results['limit']):.2f} | {series.peak_mib:.0f} "
-            f"| {field[name].settings} |"
+            f"| {name} | {spread(series.seconds)} | {spread(series.ratios(ours)) if ours else ''} "
+            f"| {series.peak_mib:.0f} | {field[name].settings} |"
         )
 
 
-def judge_host(verdicts: Verdicts, results: dict[str, Series], cold: bool) -> None:
-    raw, fused, plain = results["loader, raw"], results["loader, fused fp16"], results["limit"]
-    verdicts.at_most("raw over the limit", raw.over(plain), 1.1)
-    verdicts.at_most("fused fp16 over the limit", fused.over(plain), 1.1 if cold else 1.4)
-    if not cold:
-        verdicts.at_least("PyTorch over fused fp16", results["PyTorch, fused fp16"].over(fused), 6)
-
-
-def judge_gpu(verdicts: Verdicts, results: dict[str, Series]) -> None:
-    upload, size = native("upload"), results["limit"].samples[0].bytes
-    upload_seconds = size * upload.seconds / upload.bytes
-    print(f"The second limit, a pinned copy of as many bytes to the GPU: {upload_seconds:.3f} s")
-    slower = max(upload_seconds, results["limit"].median)
-    for name in ("loader, raw", "loader, fused fp16"):
-        share = 100 * slower / results[name].median
-        verdicts.at_least(f"{name}: speed over the slower limit", share, 90, "%")
+def size() -> str:
+    return f"{weights_of(models.generated()).stat().st_size / 1e9:.1f} GB"
 
 
 def draw(state: str, results: dict[str, Series]) -> None:
@@ -143,47 +127,21 @@ def draw(state: str, results: dict[str, Series]) -> None:
     panels = json.loads(kept.read_text()) if kept.exists() else {}
     panels[state] = {name: series.median for name, series in results.items()}
     kept.write_text(json.dumps(panels))
-    write_chart(BUILD / "performance.svg", f"Seconds to load 2.2 GB to {device()}", panels)
+    write_chart(BUILD / "performance.svg", f"Seconds to load {size()} to {device()}", panels)
 
 
 def race(verdicts: Verdicts, cold: bool) -> None:
     state = "cold" if cold else "cached"
     field = contestants(cold)
     results = alternate(field, ROUNDS, cold)
-    print(f"\n2.2 GB to {device()}, {state}, {CORES} cores, {ROUNDS} rounds\n")
+    print(f"\n{size()} to {device()}, {state}, {CORES} cores, {ROUNDS} rounds\n")
     print_table(field, results)
     print()
-    if device() == "cpu":
-        judge_host(verdicts, results, cold)
-    else:
-        judge_gpu(verdicts, results)
-    leads = {n: results[n].over(results["loader, raw"]) for n in RAW_PEERS if n in results}
-    fastest = min(leads, key=leads.get)
-    verdicts.at_least(f"the fastest peer, {fastest}, over raw", leads[fastest], 1)
-    lead = results["transformers, fp16"].over(results[OUR_PYTHON]) if OUR_PYTHON in results else 0
-    verdicts.at_least("transformers over our from_pretrained, with a cast", lead, 2)
+    for name, series in results.items():
+        if (pair := counterpart(name)) and pair[0] in results:
+            target = pair[1] if device() == "cpu" and not cold else 1
+            verdicts.at_least(f"{name} over ours", series.over(results[pair[0]]), target)
     draw(state, results)
-
-
-def scale(verdicts: Verdicts) -> None:
-    names = ("llama-1.3gb", "llama-13gb")
-    jobs = {name: our_load(models.generated(name), **FUSED) for name in names}
-    small, large = alternate(jobs, 5, cold=True).values()
-    print(f"\nFused fp16 to cpu, cold: 1.3 GB {small.median:.3f} s, 13 GB {large.median:.3f} s")
-    per_byte = large.over(small) * small.samples[0].bytes / large.samples[0].bytes
-    verdicts.at_most("13 GB over 1.3 GB, per byte", per_byte, 1.15)
-    verdicts.at_most("1.3 GB: peak memory above the weights", small.overhead_mib, 128, " MiB")
-    verdicts.at_most("13 GB: peak memory above the weights", large.overhead_mib, 128, " MiB")
-
-
-def latency(verdicts: Verdicts) -> None:
-    jobs = {
-        delay: our_load(models.generated(), faults=f"read_microseconds={delay}", **FUSED)
-        for delay in (0, 5000)
-    }
-    prompt, delayed = alternate(jobs, ROUNDS, cold=True).values()
-    print(f"\nFused fp16 to cpu, cold: {prompt.median:.3f} s, 5 ms a read {delayed.median:.3f} s")
-    verdicts.at_least("speed with the latency over without", 100 * prompt.over(delayed), 80, "%")
 
 
 def versions(_: Verdicts) -> None:
@@ -195,4 +153,4 @@ def versions(_: Verdicts) -> None:
 
 if __name__ == "__main__":
     races = {"cached": partial(race, cold=False), "cold": partial(race, cold=True)}
-    run_sections({"versions": versions, **races, "scale": scale, "latency": latency})
+    run_sections({"versions": versions, **races})

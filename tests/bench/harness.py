@@ -1,4 +1,4 @@
-"""What both benchmarks share: contestants, alternating rounds, and verdicts on targets."""
+"""What the benchmarks share: contestants, alternating rounds, and verdicts on targets."""
 
 import json
 import mmap
@@ -9,12 +9,16 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 BUILD = (HERE.parents[1] / os.environ.get("LOADER_BUILD", "build")).resolve()
 CORES = len(os.sched_getaffinity(0))
+MANY = max(16, 2 * CORES)
 MIB = 1 << 20
+ROUNDS = int(os.environ.get("ROUNDS", "7"))
+FUSED = {"layout": "fused", "dtype": "fp16"}
 # A virtual machine returns free pages two seconds after they were freed, and its disk stalls then.
 SETTLING_SECONDS = 2.5
 
@@ -58,9 +62,16 @@ class Series:
     def overhead_mib(self) -> float:
         return max(sample.peak_bytes - sample.bytes for sample in self.samples) / MIB
 
+    def ratios(self, other: "Series") -> list[float]:
+        """Of times within a round, which cancels the machine's drift."""
+        return [a / b for a, b in zip(self.seconds, other.seconds, strict=True)]
+
     def over(self, other: "Series") -> float:
-        """The median ratio of times within a round, which cancels the machine's drift."""
-        return statistics.median(a / b for a, b in zip(self.seconds, other.seconds, strict=True))
+        return statistics.median(self.ratios(other))
+
+
+def spread(values: list[float]) -> str:
+    return f"{statistics.median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
 
 def native(*words: object, faults: str = "", **options: object) -> Sample:
@@ -128,6 +139,18 @@ def best_of(choices: Iterable[Contestant], cold: bool, tries: int = 1) -> Contes
     if not timed:
         raise failure
     return min(timed, key=lambda pair: pair[0])[1]
+
+
+def plain_read(file: Path, cold: bool) -> Contestant:
+    """The fastest of several ways to read the file into fresh memory."""
+    choices = [("buffered", CORES, 2), ("buffered", CORES, 16), ("buffered", MANY, 4)]
+    if cold:
+        choices = [choices[-1], ("direct", 4, 16), ("direct", MANY, 4), ("direct", 32, 8)]
+    reads = (
+        Contestant(partial(native, "read", file, *c), file, "{}, {} threads, {} MiB".format(*c))
+        for c in choices
+    )
+    return best_of(reads, cold, tries=2)
 
 
 class PeerProcess:

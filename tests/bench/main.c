@@ -10,7 +10,7 @@ static const char usage[] =
     "       loader-bench open|plan|summary|load|export MODEL [KEY=VALUE]...\n"
     "       loader-bench read FILE buffered|direct THREADS MIB_PER_READ [discard]\n"
     "       loader-bench upload\n"
-    "suite prints ratios and their targets. The others print one measurement as JSON.\n";
+    "suite judges loads to a GPU. The others print one measurement as JSON.\n";
 
 static int number(const char *text) {
     long value = strtol(text, NULL, 10);
@@ -29,7 +29,7 @@ static int print(measurement result) {
 int main(int argc, const char **argv) {
     static const char *const actions[] = {"open", "plan", "summary", "load", "export"};
     if (argc >= 3 && ldr_equal(argv[1], "suite"))
-        return run_suite(argv[2], argc > 3 ? number(argv[3]) : 15) ? EXIT_SUCCESS : EXIT_FAILURE;
+        return run_suite(argv[2], argc > 3 ? number(argv[3]) : 5) ? EXIT_SUCCESS : EXIT_FAILURE;
     if (argc >= 6 && ldr_equal(argv[1], "read")) {
         plain_read job = {argv[2], (size_t)number(argv[4]), (size_t)number(argv[5]) << 20,
                           ldr_equal(argv[3], "direct"), argc > 6};

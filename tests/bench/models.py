@@ -21,6 +21,7 @@ SHAPES = {
     "llama-1.3gb": "layers=2 hidden=4096 kv_heads=32 head_dim=128 ffn=11008",
     "llama-13gb": "layers=31 hidden=4096 kv_heads=32 head_dim=128 ffn=11008",
 }
+DEFAULT = os.environ.get("BENCH_MODEL", "llama-1b")
 
 
 def cached(name: str, write: Callable[[Path], object]) -> Path:
@@ -35,7 +36,7 @@ def cached(name: str, write: Callable[[Path], object]) -> Path:
     return folder
 
 
-def generated(name: str = "llama-1b") -> Path:
+def generated(name: str = DEFAULT) -> Path:
     program = BUILD / "bin/make-model"
     return cached(
         name, lambda out: subprocess.run([program, out, *SHAPES[name].split()], check=True)
@@ -48,7 +49,7 @@ def tensors_of(name: str) -> dict:
     return load_file(generated(name) / "model.safetensors")
 
 
-def pickled(name: str = "llama-1b") -> Path:
+def pickled(name: str = DEFAULT) -> Path:
     def write(out: Path) -> None:
         import torch
 
@@ -58,7 +59,7 @@ def pickled(name: str = "llama-1b") -> Path:
     return cached(f"{name}-bin", write)
 
 
-def tensorized(name: str = "llama-1b") -> Path:
+def tensorized(name: str = DEFAULT) -> Path:
     def write(out: Path) -> None:
         from tensorizer import TensorSerializer
 
@@ -69,7 +70,7 @@ def tensorized(name: str = "llama-1b") -> Path:
     return cached(f"{name}-tensorizer", write)
 
 
-def adapter(name: str = "llama-1b", rank: int = 16) -> Path:
+def adapter(name: str = DEFAULT, rank: int = 16) -> Path:
     """A LoRA adapter on every linear layer, as peft's "all-linear" chooses them."""
 
     def write(out: Path) -> None:

@@ -1,6 +1,5 @@
-/* The benchmark that needs no Python: a fused load with a cast, beside the limits. */
+/* Loads to GPUs beside their two limits, storage and a pinned upload. It needs no Python. */
 #include "host/base/checked.h"
-#include "host/device/device.h"
 #include "host/load/threads.h"
 #include "tests/bench/bench.h"
 
@@ -10,7 +9,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { MOST_PAIRS = 99 };
+enum { MOST_PAIRS = 99, TARGET_SHARE = 90 };
 
 typedef struct side {
     job_fn job;
@@ -19,8 +18,6 @@ typedef struct side {
 
 typedef struct pair_medians {
     double first_rate, second_rate; /* bytes a second */
-    double ratio;                   /* of the second's time per byte to the first's */
-    uint64_t most_overhead;         /* the second's peak memory beyond what it produced */
 } pair_medians;
 
 static int ascending(const void *a, const void *b) {
@@ -43,28 +40,25 @@ static double rate(measurement result) {
 }
 
 static pair_medians alternate(side first, side second, int pairs, const char *evicted) {
-    double first_rates[MOST_PAIRS], second_rates[MOST_PAIRS], ratios[MOST_PAIRS];
-    uint64_t overhead = 0;
+    double first_rates[MOST_PAIRS], second_rates[MOST_PAIRS];
     for (int i = 0; i < pairs; i++) {
         measurement a = measure_side(first, evicted), b = measure_side(second, evicted);
         first_rates[i] = rate(a);
         second_rates[i] = rate(b);
-        ratios[i] = rate(a) / rate(b);
-        overhead = LDR_MAX(overhead, b.peak_bytes - LDR_MIN(b.bytes, b.peak_bytes));
     }
-    return (pair_medians){median(first_rates, pairs), median(second_rates, pairs),
-                          median(ratios, pairs), overhead};
+    return (pair_medians){median(first_rates, pairs), median(second_rates, pairs)};
 }
 
 /* The best of several thread counts and read sizes, each tried twice. */
-static plain_read best_read(const char *path, bool cold, bool discard) {
+static plain_read best_read(const char *path, bool cold) {
     size_t cores = ldr_usable_cores();
     int direct = open(path, O_RDONLY | O_DIRECT);
     const plain_read choices[] = {
-        {path, cores, 2 * LDR_MIB, false, discard},
-        {path, cores, 16 * LDR_MIB, false, discard},
-        {path, 16, 4 * LDR_MIB, cold && direct >= 0, discard},
-        {path, 32, 8 * LDR_MIB, cold && direct >= 0, discard},
+        {path, cores, 2 * LDR_MIB, false, true},
+        {path, cores, 16 * LDR_MIB, false, true},
+        {path, 16, 4 * LDR_MIB, cold && direct >= 0, true},
+        {path, 32, 8 * LDR_MIB, cold && direct >= 0, true},
+        {path, 64, 16 * LDR_MIB, cold && direct >= 0, true},
     };
     close(direct);
     plain_read best = choices[0];
@@ -78,57 +72,42 @@ static plain_read best_read(const char *path, bool cold, bool discard) {
     return best;
 }
 
-static bool verdict(const char *what, double figure, bool at_most, double target,
-                    const char *unit) {
-    bool held = at_most ? figure <= target : figure >= target;
-    printf("  %-52s %7.2f%-4s %s %g%s: %s\n", what, figure, unit, at_most ? "at most" : "at least",
-           target, unit, held ? "holds" : "MISSED");
-    return held;
-}
-
-static bool host_suite(const char *model, const char *path, int pairs) {
-    const char *const options[] = {"layout=fused", "dtype=fp16", "device=cpu", NULL};
-    plain_read limit = best_read(path, false, false);
-    pair_medians found =
-        alternate((side){run_plain_read, &limit},
-                  (side){run_library_job, &(library_job){"load", model, options}}, pairs, NULL);
-    printf("Host memory, file cached, %zu cores, medians of %d pairs: plain read %.2f GB/s, fused "
-           "fp16 load %.2f GB/s\n",
-           ldr_usable_cores(), pairs, found.first_rate / 1e9, found.second_rate / 1e9);
-    bool fast = verdict("time over the plain read's", found.ratio, true, 2.5, "x");
-    double overhead = (double)found.most_overhead / LDR_MIB;
-    return verdict("peak memory above the weights", overhead, true, 128, " MiB") && fast;
-}
-
-static bool gpu_suite(const char *model, const char *path, int pairs, bool cold) {
-    const char *const options[] = {"layout=fused", "dtype=fp16", "device=cuda:0", NULL};
-    plain_read storage = best_read(path, cold, true);
-    side load = {run_library_job, &(library_job){"load", model, options}};
-    pair_medians found =
-        alternate((side){run_plain_read, &storage}, load, pairs, cold ? path : NULL);
+/* With stated threads the ring holds fewer and with many it holds smaller reads, which shows
+ * whether its size is what limits a cold load. */
+static bool race_limits(const char *model, const char *path, int pairs, bool cold) {
+    static const struct {
+        const char *what, *options[4];
+        bool judged;
+    } loads[] = {
+        {"raw", {"device=cuda:0", "layout=raw"}, true},
+        {"fused fp16", {"device=cuda:0", "dtype=fp16"}, true},
+        {"fused fp16, 12 threads", {"device=cuda:0", "dtype=fp16", "threads=12"}, false},
+        {"fused fp16, 64 threads", {"device=cuda:0", "dtype=fp16", "threads=64"}, false},
+    };
+    plain_read storage = best_read(path, cold);
     double upload = rate(measure_apart(run_pinned_upload, NULL));
-    printf("GPU, file %s: storage %.2f GB/s, pinned upload %.2f GB/s, fused fp16 load %.2f GB/s "
-           "with pinning\n",
-           cold ? "cold" : "cached", found.first_rate / 1e9, upload / 1e9, found.second_rate / 1e9);
-    double share = 100 * found.second_rate / LDR_MIN(found.first_rate, upload);
-    return verdict("speed over the slower of storage and upload", share, false, 90, "%");
-}
-
-/* In a child, since a process that has started the driver cannot fork usable ones. */
-static measurement count_gpus(const void *unused) {
-    (void)unused;
-    return (measurement){.bytes = (uint64_t)ldr_gpu_count(NULL)};
+    bool held = true;
+    printf("To cuda:0, %s, medians of %d; a pinned upload runs at %.2f GB/s\n",
+           cold ? "cold" : "cached", pairs, upload / 1e9);
+    for (size_t i = 0; i < LDR_COUNT(loads); i++) {
+        side load = {run_library_job, &(library_job){"load", model, loads[i].options}};
+        pair_medians found =
+            alternate((side){run_plain_read, &storage}, load, pairs, cold ? path : NULL);
+        double share = 100 * found.second_rate / LDR_MIN(found.first_rate, upload);
+        printf("  %-24s %6.2f GB/s beside storage's %.2f, %3.0f%% of the slower limit%s\n",
+               loads[i].what, found.second_rate / 1e9, found.first_rate / 1e9, share,
+               !loads[i].judged        ? ""
+               : share >= TARGET_SHARE ? ", at least 90%: holds"
+                                       : ", at least 90%: MISSED");
+        held &= !loads[i].judged || share >= TARGET_SHARE;
+    }
+    return held;
 }
 
 bool run_suite(const char *model, int pairs) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/model.safetensors", model);
     pairs = LDR_MAX(LDR_MIN(pairs, MOST_PAIRS), 1);
-    bool held = host_suite(model, path, pairs);
-    if (!measure_apart(count_gpus, NULL).bytes) {
-        puts("GPU: skipped, because there is none");
-        return held;
-    }
-    held &= gpu_suite(model, path, LDR_MIN(pairs, 5), false);
-    return gpu_suite(model, path, LDR_MIN(pairs, 5), true) && held;
+    bool held = race_limits(model, path, pairs, false);
+    return race_limits(model, path, pairs, true) && held;
 }

@@ -31,6 +31,8 @@ static CUresult check_fatbin(const char *image, int architecture) {
             "the fatbin lacks the kernel");
     if (driver_version() / 1000 < CUDA_VERSION / 1000)
         return CUDA_ERROR_INVALID_IMAGE;
+    if (getenv("CUDA_FORCE_PTX_JIT"))
+        return CUDA_ERROR_NO_BINARY_FOR_GPU;
     FatbinEntry entry;
     for (const char *at = image + header.header_bytes; at < end;
          at += entry.header_bytes + entry.bytes) {
