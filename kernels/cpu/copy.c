@@ -2,7 +2,12 @@
 #include "kernels/cpu/float_mode.h"
 #include "kernels/cpu/steps.h"
 
-enum { TILE_ELEMENTS = LDR_TILE_ROWS * LDR_TILE_COLUMNS, WIDE_COLUMNS = 4096 };
+enum {
+    TILE_ELEMENTS = LDR_TILE_ROWS * LDR_TILE_COLUMNS,
+    WIDE_COLUMNS = 4096,
+    /* A run this long would not stay in the core's cache, so its lines need not be read first. */
+    LONG_RUN_BYTES = 1 << 20
+};
 
 typedef struct workspace {
     const ldr_steps *steps;
@@ -188,10 +193,19 @@ __attribute__((noinline)) static bool copy_tiles(const ldr_steps *steps, const l
     return overflowed;
 }
 
+static void move_rows(const ldr_steps *steps, const ldr_copy *copy) {
+    const int64_t bytes = (int64_t)ldr_bytes_written(copy);
+    if (steps->move_long_run && copy->rows == 1 && copy->source_strides.column == 1 &&
+        bytes >= LONG_RUN_BYTES)
+        steps->move_long_run(copy->destination, copy->source, bytes);
+    else
+        ldr_move_bits(copy);
+}
+
 bool ldr_copy_with(const ldr_steps *steps, const ldr_copy *whole) {
     ldr_copy copy = oriented(whole);
     if (!changes_values(&copy) && copy.destination_strides.column == 1) {
-        ldr_move_bits(&copy);
+        move_rows(steps, &copy);
         return false;
     }
     /* The steps know only floats, and move those of equal types as bits. */

@@ -88,4 +88,5 @@ static bool cast(const ldr_copy *tile, const ldr_tile_update *update) {
     return LDR_BY_TYPES(cast_elements, tile, update);
 }
 
-const ldr_steps ldr_portable_steps = {accumulate, cast, NULL, NULL, NULL, &ldr_reference_encoding};
+const ldr_steps ldr_portable_steps = {
+    .accumulate = accumulate, .cast = cast, .encoding = &ldr_reference_encoding};

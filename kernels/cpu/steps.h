@@ -71,6 +71,8 @@ typedef struct ldr_steps {
      * matrix. It may be NULL. */
     bool (*decode)(const ldr_copy *tile, float *out, int64_t pitch);
     const ldr_encoding_steps *encoding;
+    /* memcpy past the cache, for at least a cache line. It may be NULL. */
+    void (*move_long_run)(char *out, const char *in, int64_t bytes);
 } ldr_steps;
 
 extern const ldr_steps ldr_portable_steps, ldr_avx2_steps, ldr_avx512_steps;

@@ -12,7 +12,12 @@ enum {
     LANES_PER_LINE = LDR_LINE_BYTES / LANE_BYTES,
     /* A transpose reads this many lines of a row at a time, enough for the prefetcher to help. */
     STRIP_LINES = 4,
-    BAND_BYTES = LDR_TILE_ROWS * LDR_LINE_BYTES
+    BAND_BYTES = LDR_TILE_ROWS * LDR_LINE_BYTES,
+    /* How far ahead sources are prefetched. The processor's own prefetcher cannot follow the rows
+     * of a tile, and stops at each page of a long run. A direct read leaves nothing in the cache.
+     */
+    TILE_LEAD_BYTES = 512,
+    RUN_LEAD_BYTES = 4096
 };
 
 typedef uint32_t words __attribute__((vector_size(sizeof(vector))));
@@ -26,6 +31,11 @@ INLINED vector load(const void *in) {
 
 INLINED void store(void *out, vector value) {
     memcpy(out, &value, sizeof value);
+}
+
+/* Into the second-level cache. The address may lie outside the source. */
+INLINED void prefetch(const char *in, int64_t lead) {
+    __builtin_prefetch((const void *)((uintptr_t)in + (uintptr_t)lead), 0, 2); // NOLINT
 }
 
 /* Four rows of two vectors: eight independent sums keep both FMA units busy. */
@@ -119,8 +129,10 @@ INLINED bool cast_rows(const ldr_copy *tile, const ldr_tile_update *update, ldr_
     for (int64_t row = 0; row < rows; row++) {
         const char *in = source + row * in_pitch;
         char *out = destination + row * out_pitch;
-        for (int64_t column = 0; column < last; column += step)
+        for (int64_t column = 0; column < last; column += step) {
+            prefetch(in + column * ldr_element_bytes(from), RUN_LEAD_BYTES);
             store(out + column * bytes, converted(&how, in, row, column));
+        }
         /* The last vector may overlap the one before. */
         store(out + last * bytes, converted(&how, in, row, last));
     }
@@ -140,8 +152,10 @@ INLINED void transpose_squares(conversion *how, const char *in, int64_t pitch, i
     const int64_t n = how->to == LDR_ELEMENT_F32 ? 4 : 8, rounds = n == 4 ? 2 : 3;
     vector lines[8], shuffled[8];
     LDR_UNROLLED
-    for (int64_t i = 0; i < n; i++)
+    for (int64_t i = 0; i < n; i++) {
+        prefetch(in + i * pitch + column * ldr_element_bytes(how->from), TILE_LEAD_BYTES);
         lines[i] = converted(how, in + i * pitch, row + i, column);
+    }
     LDR_UNROLLED
     for (int64_t round = 0; round < rounds; round++) {
         LDR_UNROLLED
@@ -237,7 +251,18 @@ static void finish(void) {
     _mm_sfence();
 }
 
+NOT_INLINED void move_long_run(char *out, const char *in, int64_t bytes) {
+    int64_t done = (int64_t)(-(uintptr_t)out % LDR_LINE_BYTES);
+    memcpy(out, in, (size_t)done);
+    for (; done + VECTOR_BYTES <= bytes; done += VECTOR_BYTES) {
+        prefetch(in + done, RUN_LEAD_BYTES);
+        stream(out + done, load(in + done));
+    }
+    finish();
+    memcpy(out + done, in + done, (size_t)(bytes - done));
+}
+
 #include "kernels/cpu/vector_decode.h"
 #include "kernels/cpu/vector_encode.h"
 
-const ldr_steps STEPS = {accumulate, cast, transpose, finish, decode, &encoding};
+const ldr_steps STEPS = {accumulate, cast, transpose, finish, decode, &encoding, move_long_run};

@@ -200,6 +200,18 @@ START_TEST(transposes_end_anywhere_in_a_strip) {
 }
 END_TEST
 
+START_TEST(long_runs_move_at_any_alignment) {
+    static char source[(1 << 20) + 200];
+    uint64_t seed = 1;
+    fill_with_floats(&seed, source, sizeof source, 1);
+    for (int64_t shift = 0; shift < 70; shift += 23) {
+        ldr_copy copy =
+            matrix(source + shift % 5, (1 << 20) + shift, 1, LDR_ELEMENT_BITS8, LDR_ELEMENT_BITS8);
+        compare_with_reference(copy, (size_t)shift, "a long run");
+    }
+}
+END_TEST
+
 START_TEST(the_callers_float_mode_changes_nothing) {
     enum { SIDE = 40 };
     static float source[SIDE * SIDE], factors[SIDE], expected[SIDE * SIDE], actual[SIDE * SIDE];
@@ -233,6 +245,7 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, singles_around_every_tie, 0, 2);
     tcase_add_test(tests, random_copies_match_the_reference);
     tcase_add_test(tests, long_rows_match_the_reference);
+    tcase_add_test(tests, long_runs_move_at_any_alignment);
     tcase_add_loop_test(tests, wide_transposes_match_the_reference, 0, 9);
     tcase_add_loop_test(tests, transposes_end_anywhere_in_a_strip, 0, 9);
     tcase_add_loop_test(tests, the_callers_float_mode_changes_nothing, F16, F32 + 1);
