@@ -31,7 +31,9 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(LIBRARY_NEEDS REQUIRED IMPORTED_TARGET libuv jansson>=2.14 libxxhash>=0.8 zlib
-                  libpcre2-8 libisal nettle)
+                  libpcre2-8 libisal nettle expat)
+# Only its headers: the library is opened when the first URL is used.
+pkg_check_modules(CURL REQUIRED libcurl>=7.78)
 
 add_subdirectory(plugins)
 add_subdirectory(kernels)

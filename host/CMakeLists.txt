@@ -1,5 +1,5 @@
 set(sources)
-foreach(folder base json options storage formats formats/* checkpoint plugin model layout quant
+foreach(folder base json options storage storage/* formats formats/* checkpoint plugin model layout quant
                plan placement device load export check attach api)
   file(GLOB found CONFIGURE_DEPENDS ${folder}/*.c)
   list(APPEND sources ${found})
@@ -8,6 +8,7 @@ endforeach()
 add_library(loader_objects OBJECT ${sources})
 target_include_directories(loader_objects PUBLIC ${PROJECT_SOURCE_DIR}
                                                  ${PROJECT_SOURCE_DIR}/sdk/include)
+target_include_directories(loader_objects SYSTEM PUBLIC ${CURL_INCLUDE_DIRS})
 target_compile_definitions(loader_objects PRIVATE LDR_VERSION="${PROJECT_VERSION}")
 target_link_libraries(loader_objects PUBLIC loader_kernels PkgConfig::LIBRARY_NEEDS
                                             Threads::Threads ${CMAKE_DL_LIBS} m)

@@ -87,6 +87,7 @@ ldr_status ldr_export(const ldr_model *model, const char *out, ldr_progress_fn p
         .settings = &model->settings,
         .out = out,
         .source_folder = model->checkpoint.folder,
+        .files = &model->files,
         .source_count = model->files.sources.count,
         .fill = fill_bands,
         .confirm = confirm_bands,

@@ -2,6 +2,7 @@
 #include "host/formats/export_record.h"
 #include "host/options/table.h"
 #include "host/placement/summary.h"
+#include "host/storage/network.h"
 
 #include <stdlib.h>
 
@@ -39,6 +40,7 @@ static ldr_status open_model(ldr_model *model, const char *path, const ldr_optio
     LDR_TRY(ldr_registry_choose(&model->registry, settings, &named, error));
     model->files.roots = settings->roots;
     model->files.root_count = settings->root_count;
+    model->files.cache = settings->cache;
     LDR_TRY(ldr_checkpoint_open(&model->files, path, warnings, &model->checkpoint, error));
     if (settings->checksums != LDR_CHECKSUMS_NONE)
         LDR_TRY(ldr_records_check_headers(&model->checkpoint, error));
@@ -64,6 +66,7 @@ ldr_status ldr_open(const char *path, const ldr_options *options, ldr_model **mo
     ldr_report report;
     ldr_report_start(&report, NULL, ldr_options_warnings(options));
     ldr_status status = open_model(opened, path, options, &report.warnings, error);
+    ldr_files_rest(&opened->files);
     if (status == LDR_OK)
         ldr_report_add_model(&report, opened);
     status = ldr_report_finish(&report, status, &opened->info, error);

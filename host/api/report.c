@@ -3,6 +3,7 @@
 #include "host/json/hjson.h"
 #include "host/model/description.h"
 #include "host/plan/content.h"
+#include "host/storage/network.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -113,6 +114,13 @@ void ldr_report_add_run(ldr_report *report, const ldr_fill *fill, ldr_phase_time
                                 stage_json(times.plan), "allocate", stage_json(times.allocate));
     report->out_of_memory |=
         json_object_update_new(profile, ldr_pipeline_profile(fill->pipeline)) != 0;
+    ldr_traffic traffic;
+    if (ldr_files_traffic(fill->bound->binding->checkpoint->files, &traffic))
+        report->out_of_memory |=
+            json_object_set_new(profile, "network",
+                                json_pack("{s:I,s:I,s:I}", "requests", (json_int_t)traffic.requests,
+                                          "retries", (json_int_t)traffic.retries, "bytes",
+                                          (json_int_t)traffic.bytes)) != 0;
     ldr_report_set(report, "bytes_read",
                    json_integer((json_int_t)ldr_pipeline_bytes_read(fill->pipeline)));
     ldr_report_set(report, "bytes_checked",

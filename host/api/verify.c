@@ -32,6 +32,7 @@ ldr_status ldr_verify(const char *path, const ldr_options *options, ldr_progress
     ldr_status status = ldr_settings_resolve(options, &warnings, &arena, &settings, error);
     files.roots = settings.roots;
     files.root_count = settings.root_count;
+    files.cache = settings.cache;
     if (status == LDR_OK)
         status = ldr_checkpoint_open(&files, path, &warnings, &checkpoint, error);
     if (status == LDR_OK)

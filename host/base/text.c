@@ -30,7 +30,30 @@ size_t ldr_utf8_length(const char *text, size_t left) {
     return point < lowest[length] || point > 0x10FFFF || surrogate ? 0 : length;
 }
 
+static void remove_between(char *start, const char *end) {
+    memmove(start, end, strlen(end) + 1);
+}
+
+void ldr_hide_secrets(char *text) {
+    while ((text = strcasestr(text, "http"))) {
+        text += strlen("http") + (text[4] == 's' || text[4] == 'S');
+        if (!ldr_starts_with(text, "://"))
+            continue;
+        text += strlen("://");
+        const char *at = memrchr(text, '@', strcspn(text, "/ "));
+        if (at)
+            remove_between(text, at + 1);
+        /* People type spaces in a path, so a query may also come after some. */
+        size_t word = strcspn(text, " ");
+        char *query = strchr(text, '?');
+        size_t length = query ? strcspn(query, " \"") : 0;
+        if (query && (query < text + word || memchr(query, '=', length)))
+            remove_between(query, query + length - (strchr(":,", query[length - 1]) != NULL));
+    }
+}
+
 void ldr_make_printable(char *text) {
+    ldr_hide_secrets(text);
     for (size_t left = strlen(text); left > 0;) {
         size_t length = ldr_utf8_length(text, left);
         unsigned char first = (unsigned char)*text;

@@ -19,7 +19,9 @@ bool ldr_ends_with(const char *text, const char *suffix);
 
 /* The length of the UTF-8 character at `text`, or 0 if it is malformed or runs past `left`. */
 size_t ldr_utf8_length(const char *text, size_t left);
-/* Replaces malformed UTF-8 and control characters, newline too, with '?'. */
+/* Removes the user, the password and the query from each web URL in the text. */
+void ldr_hide_secrets(char *text);
+/* Does that, and replaces malformed UTF-8 and control characters, newline too, with '?'. */
 void ldr_make_printable(char *text);
 
 /* strtod in the C locale, whatever the embedding program has set. */

@@ -2,26 +2,9 @@
 
 #include "host/base/text.h"
 #include "host/formats/folder.h"
+#include "host/storage/hub_folders.h"
 
 #include <stdlib.h>
-
-static const char *cache_folder(ldr_arena *arena) {
-    static const struct {
-        const char *variable, *below;
-    } places[] = {{"HF_HUB_CACHE", ""},
-                  {"HUGGINGFACE_HUB_CACHE", ""},
-                  {"HF_HOME", "/hub"},
-                  {"XDG_CACHE_HOME", "/huggingface/hub"},
-                  {"HOME", "/.cache/huggingface/hub"}};
-    for (size_t i = 0; i < LDR_COUNT(places); i++) {
-        const char *value = getenv(places[i].variable);
-        if (!value || !value[0])
-            continue;
-        const char *place = ldr_path_expand(arena, value);
-        return place ? ldr_arena_format(arena, "%s%s", place, places[i].below) : NULL;
-    }
-    return "/.cache/huggingface/hub";
-}
 
 static size_t word_length(const char *text) {
     if (text[0] == '.' || text[0] == '-')
@@ -66,13 +49,8 @@ static ldr_status find_snapshot(ldr_checkpoint *checkpoint, const char *reposito
 
 static ldr_status find_in_cache(ldr_checkpoint *checkpoint, const char *text, const hub_name *name,
                                 ldr_error *error) {
-    const char *cache = cache_folder(&checkpoint->arena);
-    int skipped = name->owner_length > 0 ? name->owner_length + 1 : 0;
-    const char *repository =
-        !cache ? NULL
-               : ldr_arena_format(&checkpoint->arena, "%s/models--%.*s%s%.*s", cache,
-                                  name->owner_length, text, skipped ? "--" : "",
-                                  name->length - skipped, text + skipped);
+    const char *named = ldr_arena_text(&checkpoint->arena, text, (size_t)name->length);
+    const char *repository = named ? ldr_hub_repository_folder(&checkpoint->arena, named) : NULL;
     if (!repository)
         return ldr_out_of_memory(error);
     LDR_TRY(find_snapshot(checkpoint, repository, name->revision, &checkpoint->path, error));
@@ -81,11 +59,12 @@ static ldr_status find_in_cache(ldr_checkpoint *checkpoint, const char *text, co
     ldr_error_set(error, LDR_ERROR_NOT_FOUND, "%s is missing: there is no such file or folder",
                   text);
     if (name->owner_length > 0)
-        ldr_error_append(error,
-                         ", and no such model in the Hugging Face cache (%s). To download it, run: "
-                         "hf download %.*s%s%s",
-                         cache, name->length, text, text[name->length] ? " --revision " : "",
-                         text[name->length] ? name->revision : "");
+        ldr_error_append(
+            error,
+            ", and no such model in the Hugging Face cache (%.*s). To load it from the "
+            "hub, name hf://%s; or first run: hf download %s%s%s",
+            (int)(ldr_path_name(repository) - repository - 1), repository, text, named,
+            text[name->length] ? " --revision " : "", text[name->length] ? name->revision : "");
     return LDR_ERROR_NOT_FOUND;
 }
 
@@ -97,7 +76,18 @@ static ldr_status take_local(ldr_checkpoint *checkpoint, const char *path, ldr_e
     return checkpoint->path ? LDR_OK : ldr_out_of_memory(error);
 }
 
+static ldr_status take_url(ldr_checkpoint *checkpoint, const char *url, ldr_error *error) {
+    ldr_source *source;
+    checkpoint->path = url;
+    /* The attempt to open it gives the server's own answer. */
+    return ldr_files_exists(checkpoint->files, url)
+               ? LDR_OK
+               : ldr_files_open(checkpoint->files, url, &source, error);
+}
+
 ldr_status ldr_locate(ldr_checkpoint *checkpoint, const char *path, ldr_error *error) {
+    if (ldr_is_url(path))
+        return take_url(checkpoint, path, error);
     hub_name name;
     ldr_status permitted = ldr_files_permit(checkpoint->files, path, error);
     if (permitted == LDR_OK && ldr_files_exists(checkpoint->files, path))

@@ -4,12 +4,14 @@
 #include "host/checkpoint/find.h"
 #include "host/checkpoint/formats.h"
 #include "host/checkpoint/hub.h"
+#include "host/checkpoint/usual_names.h"
 #include "host/checkpoint/weights.h"
 #include "host/formats/export_record.h"
 #include "host/formats/export_set.h"
 #include "host/formats/json_text.h"
 #include "host/formats/peft/adapter.h"
 #include "host/formats/safetensors/set.h"
+#include "host/storage/network.h"
 
 #include <stdlib.h>
 
@@ -84,6 +86,9 @@ static ldr_status share_digests(const ldr_checkpoint *checkpoint, ldr_error *err
 ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
                                ldr_checkpoint *checkpoint, ldr_error *error) {
     *checkpoint = (ldr_checkpoint){.files = files, .weights_prefix = "", .shard_count = 1};
+    if (ldr_is_url(path) && !(files->usual_names = ldr_usual_model_names(&files->arena, path)))
+        return ldr_out_of_memory(error);
+    LDR_TRY(ldr_files_locate(files, path, warnings, &path, error));
     ldr_status status = find_weights(checkpoint, path, warnings, error);
     if (status == LDR_ERROR_MODEL || status == LDR_ERROR_NOT_FOUND)
         ldr_export_mention_kept(checkpoint, error);
@@ -123,6 +128,8 @@ ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnin
     *adapter =
         (ldr_adapter){.checkpoint = {.files = files, .weights_prefix = "", .shard_count = 1}};
     ldr_checkpoint *checkpoint = &adapter->checkpoint;
+    files->usual_names = ldr_usual_adapter_names;
+    LDR_TRY(ldr_files_locate(files, path, warnings, &path, error));
     LDR_TRY(ldr_locate(checkpoint, path, error));
     LDR_TRY(ldr_adapter_read(adapter, ldr_add_weights_file, warnings, error));
     return share_digests(checkpoint, error);

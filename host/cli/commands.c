@@ -53,8 +53,9 @@ const cli_flag cli_flags[] = {
 
     {"io", "MODE", CLI_READING, "auto, direct or buffered", false},
     {"checksums", "WHICH", CLI_READING, "auto, all (also the hub's SHA-256) or none", false},
+    {"cache", NULL, CLI_READING, "keep files of an hf:// model in the hub's cache", false},
     {"threads", "N", CLI_READING, "threads to use; default: by the usable cores", false},
-    {"root", "DIR", CLI_READING, "read no model file outside DIR; repeatable", false},
+    {"root", "DIR|URL", CLI_READING, "read no model file outside it; repeatable", false},
     {"allow-overflow", NULL, CLI_LOADING, "only warn of values that a cast makes infinite", false},
     {"server", "SOCKET", CLI_LOADING | CLI_CLIENT,
      "use the `loader serve` that runs at this socket", false},

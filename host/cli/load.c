@@ -22,6 +22,12 @@ static bool print_profile(const json_t *profile) {
     putchar('\n');
     if (!cli_print_table(&table, "  ", true))
         return false;
+    const json_t *network = json_object_get(profile, "network");
+    if (network)
+        printf("  Network: %s in %s, %s retried\n",
+               ldr_size_text((uint64_t)cli_int_at(network, "bytes")).text,
+               cli_plural(cli_int_at(network, "requests"), "request").text,
+               cli_grouped((double)cli_int_at(network, "retries"), 0).text);
     printf("  Read mode: %s, on %s\n  Bottleneck: %s\n", cli_text_at(profile, "mode"),
            cli_plural(cli_int_at(profile, "threads"), "thread").text,
            cli_text_at(profile, "bottleneck"));

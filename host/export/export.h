@@ -26,6 +26,7 @@ typedef struct ldr_export_job {
     const char *out;
     ldr_fingerprint fingerprint;
     const char *source_folder;        /* with the tokenizer and the model's code */
+    const ldr_files *files;           /* those that it was opened with; may be NULL */
     const ldr_file_identity *sources; /* files that must not be replaced or removed */
     size_t source_count;
     ldr_fill_fn fill;

@@ -50,6 +50,11 @@ static ldr_status add_piece(XXH3_state_t *hash, const ldr_piece *piece, ldr_dtyp
     uint64_t span = (uint64_t)((last + 1) * ldr_element_bytes(ldr_dtype_of(dtype)->element));
     add_number(hash, (uint64_t)piece->strides.row);
     add_number(hash, (uint64_t)piece->strides.column);
+    if (piece->source->version) { /* each sample would be a request */
+        add_number(hash, piece->source->version);
+        add_number(hash, piece->offset);
+        return LDR_OK;
+    }
     if (span <= WHOLE_BYTES)
         return add_bytes(hash, piece->source, piece->offset, span, error);
     for (uint64_t i = 0; i < samples; i++) {

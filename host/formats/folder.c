@@ -1,6 +1,9 @@
 #include "host/formats/folder.h"
 
 #include "host/base/text.h"
+#include "host/formats/cursor.h"
+#include "host/formats/limits.h"
+#include "host/storage/network.h"
 
 #include <stdlib.h>
 
@@ -26,12 +29,20 @@ ldr_status ldr_read_line_file(ldr_checkpoint *checkpoint, const char *path, cons
     return *line ? LDR_OK : ldr_out_of_memory(error);
 }
 
+/* Of the formats, only safetensors states it. */
+static uint64_t header_length(const unsigned char *front, size_t length) {
+    uint64_t stated = length > 8 && front[8] == '{' ? ldr_little_endian(front, 8) : 0;
+    return stated <= LDR_MAX_HEADER_BYTES ? 8 + stated : 0;
+}
+
 ldr_status ldr_check_file_set(const ldr_checkpoint *checkpoint, const ldr_paths *paths,
                               ldr_error *error) {
     /* The rest of an error's room is for the folder and the remedy. */
     enum { LIST_BYTES = 3400 };
     size_t missing = 0, listed = 0, used = 0;
     ldr_error names = {0};
+    LDR_TRY(
+        ldr_files_open_ahead(checkpoint->files, paths->items, paths->count, header_length, error));
     for (size_t i = 0; i < paths->count; i++) {
         const char *path = paths->items[i];
         if (!path)

@@ -16,7 +16,9 @@ enum {
     PROBES = 15,
     /* After this many reads in a row that slept, storage is the limit whatever the probe said. */
     STALLS_TO_DEEPEN = 3,
-    MAX_BATCH = 32
+    MAX_BATCH = 32,
+    /* A request over the network may bring this part more than is wanted, to save further ones. */
+    SKIPPED_PART = 16
 };
 #define STALL_SECONDS 0.001
 
@@ -29,6 +31,7 @@ typedef struct planned_source {
 typedef struct batch {
     ldr_chunk chunks[MAX_BATCH];
     size_t count, done;
+    uint64_t bytes, skipped; /* in its chunks, and between them */
     bool direct;
 } batch;
 
@@ -38,6 +41,8 @@ typedef struct dispatcher {
     ldr_progress *progress;
     LDR_LIST(planned_source) sources; /* in the schedule's order */
     uint64_t bytes;                   /* about how many there are to read */
+    atomic_uint_fast64_t bytes_done;
+    const ldr_source **files; /* those of `sources` */
     ldr_checks checks;
     bool ordered;     /* see ldr_checks_are_ordered */
     atomic_bool deep; /* reads wait for storage */
@@ -148,6 +153,31 @@ static void change_slot(dispatcher *self, ldr_worker *worker) {
     worker->buffer = ldr_slot_at(pipeline, worker->slot);
 }
 
+static size_t threads_wanted(dispatcher *self) {
+    const ldr_pipeline *pipeline = self->pipeline;
+    size_t most = pipeline->slot_count - (self->run->uploader ? LDR_SPARE_SLOTS : 0);
+    if (pipeline->options.threads)
+        most = LDR_MIN(most, (size_t)pipeline->options.threads);
+    else if (!atomic_load(&self->deep))
+        most = LDR_MIN(most, pipeline->cores);
+    return LDR_MIN(most, self->sources.count + self->bytes / window(self));
+}
+
+/* Over the network a batch is one request, and each request first waits. So a thread takes its
+ * share of all that is not yet read, up to a gap that is not worth reading through. */
+static bool request_goes_on(dispatcher *self, batch *taken) {
+    const ldr_chunk *last = &taken->chunks[taken->count - 1];
+    uint64_t next = ldr_schedule_peek(&self->schedule, last->source),
+             end = last->offset + last->length;
+    uint64_t left = self->bytes - LDR_MIN(atomic_load(&self->bytes_done), self->bytes);
+    if (next < end || next - end > last->source->request_cost)
+        return false;
+    taken->skipped += next - end;
+    return !self->ordered && taken->count < MAX_BATCH &&
+           taken->skipped <= taken->bytes / SKIPPED_PART &&
+           taken->bytes * threads_wanted(self) < left;
+}
+
 /* Threads that fill the same pages wait for each other's page faults. So from the page cache, a
  * thread takes the rest of a tensor, as long as the others have enough left and need not wait for
  * it to hash its chunks. */
@@ -159,7 +189,7 @@ static bool takes_more(dispatcher *self, const batch *taken) {
 }
 
 static bool take_batch(dispatcher *self, batch *taken) {
-    taken->count = taken->done = 0;
+    taken->count = taken->done = taken->bytes = taken->skipped = 0;
     do {
         ldr_chunk *chunk = &taken->chunks[taken->count];
         if (!ldr_schedule_next(&self->schedule, next_window(self), chunk))
@@ -169,8 +199,10 @@ static bool take_batch(dispatcher *self, batch *taken) {
         self->scheduled_bytes += chunk->length;
         taken->direct = reads_directly(self, chunk);
         chunk->prefetch = self->schedule.banded && self->sources.items[self->source_at].cold;
+        taken->bytes += chunk->length;
         taken->count++;
-    } while (takes_more(self, taken));
+    } while (ldr_source_is_remote(taken->chunks->source) ? request_goes_on(self, taken)
+                                                         : takes_more(self, taken));
     return true;
 }
 
@@ -187,7 +219,12 @@ static ldr_status do_next_chunk(dispatcher *self, ldr_worker *worker, batch *tak
     }
     if (!taken->count)
         return LDR_OK;
-    return ldr_worker_do_chunk(worker, &taken->chunks[taken->done++], taken->direct, error);
+    ldr_chunk *chunk = &taken->chunks[taken->done++];
+    const ldr_chunk *last = &taken->chunks[taken->count - 1];
+    worker->reader.until = last->offset + last->length;
+    LDR_TRY(ldr_worker_do_chunk(worker, chunk, taken->direct, error));
+    atomic_fetch_add(&self->bytes_done, chunk->length);
+    return LDR_OK;
 }
 
 typedef struct stall_count {
@@ -220,9 +257,15 @@ static void retire(dispatcher *self, ldr_worker *worker) {
     ldr_worker_release(worker);
 }
 
+static bool goes_on(void *run, uint64_t done, uint64_t total) {
+    (void)done, (void)total;
+    return !atomic_load(&((ldr_run_targets *)run)->stopped);
+}
+
 static void work(void *context, ldr_threads *threads) {
     dispatcher *self = context;
-    ldr_worker worker = {.run = self->run};
+    ldr_progress until_stopped = {.report = goes_on, .context = self->run};
+    ldr_worker worker = {.run = self->run, .reader.progress = &until_stopped};
     batch taken = {0};
     stall_count stalls = {0};
     ldr_error error;
@@ -238,16 +281,6 @@ static void work(void *context, ldr_threads *threads) {
     for (size_t i = 0; i < MAX_BATCH; i++)
         ldr_chunk_free(&taken.chunks[i]);
     retire(self, &worker);
-}
-
-static size_t threads_wanted(dispatcher *self) {
-    const ldr_pipeline *pipeline = self->pipeline;
-    size_t most = pipeline->slot_count - (self->run->uploader ? LDR_SPARE_SLOTS : 0);
-    if (pipeline->options.threads)
-        most = LDR_MIN(most, (size_t)pipeline->options.threads);
-    else if (!atomic_load(&self->deep))
-        most = LDR_MIN(most, pipeline->cores);
-    return LDR_MIN(most, self->sources.count + self->bytes / window(self));
 }
 
 static size_t watch(void *context) {
@@ -293,19 +326,34 @@ static bool start_schedule(dispatcher *self, ldr_transfers *transfers) {
     return transfers->count ? plan_sources(self) : plan_checked_sources(self);
 }
 
+static ldr_status prepare_files(dispatcher *self, ldr_error *error) {
+    size_t count = self->sources.count;
+    self->files = calloc(count + 1, sizeof(ldr_source *));
+    if (!self->files)
+        return ldr_out_of_memory(error);
+    for (size_t i = 0; i < count; i++)
+        self->files[i] = self->sources.items[i].source;
+    LDR_TRY(ldr_sources_prepare(self->files, count, self->progress, error));
+    for (size_t i = 0; i < count; i++)
+        if (ldr_source_is_remote(self->files[i]))
+            atomic_store(&self->deep, true);
+    return LDR_OK;
+}
+
 /* A file that changed explains a wrong checksum, so that is asked first. */
 static ldr_status dispatch(dispatcher *self, ldr_transfers *transfers, ldr_error *error) {
     self->run->checker = self->pipeline->checker;
     if (!start_schedule(self, transfers))
         return ldr_out_of_memory(error);
+    LDR_TRY(prepare_files(self, error));
     if (self->sources.count)
         LDR_TRY(run_threads(self, error));
-    for (size_t i = 0; i < self->sources.count; i++)
-        LDR_TRY(ldr_source_check_unchanged(self->sources.items[i].source, error));
+    LDR_TRY(ldr_sources_check_unchanged(self->files, self->sources.count, self->progress, error));
     return ldr_checker_settle(self->pipeline->checker, error);
 }
 
 static void release(dispatcher *self) {
+    free(self->files);
     free(self->sources.items);
     free(self->checks.items);
 }

@@ -1,6 +1,7 @@
 #include "host/load/fill.h"
 
 #include "host/plan/coverage.h"
+#include "host/storage/network.h"
 
 #include <stdlib.h>
 
@@ -98,6 +99,8 @@ ldr_status ldr_fill_run(ldr_fill *fill, const ldr_request *requests, size_t coun
 }
 
 void ldr_fill_free(ldr_fill *fill) {
+    if (fill->bound)
+        ldr_files_rest(fill->bound->binding->checkpoint->files);
     ldr_pipeline_free(fill->pipeline);
     ldr_factor_store_free(&fill->factors);
     free(fill->overflowed);

@@ -13,8 +13,6 @@ enum {
     MAX_GAP = 4096,
     /* Bounds a chunk's list when tensors are tiny. Transfers that share bytes may exceed it. */
     MAX_PIECES = 1024,
-    /* A read of its own costs about as much as copying this many bytes. */
-    READ_COST = 1024,
     /* Small reads are slow on cold storage, so gathering must save this factor. */
     GATHER_SAVING = 8
 };
@@ -190,7 +188,7 @@ static bool take_rows(ldr_schedule *schedule, uint64_t cut, ldr_chunk *chunk) {
     }
     /* Each band of a transposed tensor wants a few columns of every row. To read through them would
      * read the tensor once for each band. */
-    uint64_t cost = chunk->wanted + reads * READ_COST;
+    uint64_t cost = chunk->wanted + reads * chunk->source->request_cost;
     chunk->gather = schedule->banded ? cost < chunk->length && !ldr_chunk_is_dense(chunk)
                                      : cost * GATHER_SAVING < chunk->length;
     return true;
@@ -258,6 +256,13 @@ bool ldr_schedule_next(ldr_schedule *schedule, uint64_t window, ldr_chunk *chunk
     chunk->offset -= lead;
     chunk->length += lead;
     return take_checks(schedule, chunk);
+}
+
+uint64_t ldr_schedule_peek(const ldr_schedule *schedule, const ldr_source *source) {
+    uint64_t offset = lowest_offset(schedule, source);
+    size_t check = schedule->first_check;
+    bool checked = check < schedule->check_count && schedule->checks[check].source == source;
+    return checked ? LDR_MIN(offset, schedule->checks[check].offset) : offset;
 }
 
 void ldr_chunk_free(ldr_chunk *chunk) {

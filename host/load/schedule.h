@@ -50,6 +50,8 @@ bool ldr_schedule_start(ldr_schedule *schedule, ldr_transfers *transfers, uint64
 void ldr_schedule_add_checks(ldr_schedule *schedule, ldr_checks *checks);
 /* Fills `chunk` with about `window` bytes, and reuses its lists. False when memory runs out. */
 bool ldr_schedule_next(ldr_schedule *schedule, uint64_t window, ldr_chunk *chunk);
+/* Where the next chunk will start, if it is of the same source as the last; else UINT64_MAX. */
+uint64_t ldr_schedule_peek(const ldr_schedule *schedule, const ldr_source *source);
 void ldr_chunk_free(ldr_chunk *chunk);
 
 #endif

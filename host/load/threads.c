@@ -1,11 +1,10 @@
 #include "host/load/threads.h"
 
 #include "host/base/checked.h"
+#include "host/base/loop.h"
 
-#include <fcntl.h>
 #include <signal.h>
 #include <stdatomic.h>
-#include <unistd.h>
 #include <uv.h>
 
 enum { WATCH_MILLISECONDS = 50, STACK_BYTES = 1 << 20 };
@@ -72,41 +71,11 @@ static void on_timer(uv_timer_t *timer) {
     watch(timer->loop->data);
 }
 
-/* libuv aborts if it comes to close descriptor 0, 1 or 2, as it would in a daemon that has closed
- * its standard streams, or if it cannot open its first pipe. So the low numbers are held while the
- * loop starts, and room for its descriptors is tried first. */
-static int start_loop(uv_loop_t *loop) {
-    enum { LOOP_DESCRIPTORS = 6 };
-    int held[STDERR_FILENO + 1 + LOOP_DESCRIPTORS], count = 0, spare = 0, failure = 0;
-    while (spare < LOOP_DESCRIPTORS && !failure) {
-        held[count] = open("/", O_PATH | O_CLOEXEC);
-        if (held[count] < 0)
-            failure = -errno;
-        else
-            spare += held[count++] > STDERR_FILENO;
-    }
-    while (count && held[count - 1] > STDERR_FILENO)
-        close(held[--count]);
-    if (!failure)
-        failure = uv_loop_init(loop);
-    while (count)
-        close(held[--count]);
-    return failure;
-}
-
-static ldr_status cannot_start(int failure, ldr_error *error) {
-    bool memory = failure == UV_ENOMEM || failure == UV_EAGAIN;
-    return ldr_fail(error, memory ? LDR_ERROR_MEMORY : LDR_ERROR_IO,
-                    "cannot start reading: %s. Check this process's limits on memory, threads and "
-                    "open files (ulimit -a)",
-                    ldr_errno_text(-failure));
-}
-
 ldr_status ldr_threads_run(const ldr_threads_job *job, ldr_error *error) {
     ldr_threads readers = {.job = job};
-    int failure = start_loop(&readers.loop);
+    int failure = ldr_loop_start(&readers.loop);
     if (failure)
-        return cannot_start(failure, error);
+        return ldr_loop_failure(failure, error);
     readers.loop.data = &readers;
     failure = uv_async_init(&readers.loop, &readers.wake, on_wake);
     if (!failure) {
@@ -116,5 +85,5 @@ ldr_status ldr_threads_run(const ldr_threads_job *job, ldr_error *error) {
         failure = readers.started ? 0 : readers.failure;
     }
     uv_loop_close(&readers.loop);
-    return failure ? cannot_start(failure, error) : LDR_OK;
+    return failure ? ldr_loop_failure(failure, error) : LDR_OK;
 }

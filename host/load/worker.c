@@ -29,8 +29,9 @@ static const ldr_target *target_of(const ldr_worker *worker, const ldr_transfer 
 
 static ldr_status read_buffered(ldr_worker *worker, uint64_t offset, void *buffer, uint64_t length,
                                 ldr_error *error) {
-    LDR_TRY(ldr_source_read(worker->chunk->source, offset, buffer, length, error));
-    if (ldr_source_is_file(worker->chunk->source))
+    const ldr_source *source = worker->chunk->source;
+    LDR_TRY(ldr_reader_read(&worker->reader, source, offset, buffer, length, error));
+    if (ldr_source_is_remote(source) || ldr_source_is_file(source))
         worker->profile.bytes[LDR_PHASE_READ] += length;
     return LDR_OK;
 }
@@ -240,5 +241,6 @@ ldr_status ldr_worker_do_chunk(ldr_worker *worker, ldr_chunk *chunk, bool direct
 
 void ldr_worker_release(ldr_worker *worker) {
     ldr_direct_close(&worker->direct);
+    ldr_reader_close(&worker->reader);
     free(worker->uploads.items);
 }

@@ -8,6 +8,7 @@
 #include "host/load/profile.h"
 #include "host/load/schedule.h"
 #include "host/storage/direct.h"
+#include "host/storage/network.h"
 
 /* What the workers of one run share. */
 typedef struct ldr_run_targets {
@@ -27,6 +28,7 @@ typedef struct ldr_worker {
     size_t slot;
     char *buffer; /* the slot's memory: the schedule's capacity and two direct blocks */
     ldr_direct direct;
+    ldr_reader reader;
     LDR_LIST(ldr_upload) uploads;
     ldr_profile profile;
     uint64_t clock; /* when the last stage ended, in nanoseconds */

@@ -65,6 +65,7 @@ typedef struct ldr_settings {
 
     /* How to read it */
     ldr_io_mode io;
+    bool cache;
     ldr_checksum_mode checksums;
     int threads; /* 0 for automatic */
 

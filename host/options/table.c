@@ -65,6 +65,7 @@ const ldr_option ldr_option_table[] = {
     {OPTION(name, NAME, CALLER)},
 
     {OPTION(io, CHOICE, METHOD), .choices = io_modes, .server_default = true},
+    {OPTION(cache, SWITCH, METHOD), .server_default = true},
     {OPTION(checksums, CHOICE, CHECKING), .choices = checksum_modes, .server_default = true},
     {OPTION(threads, COUNT, METHOD), RANGE(1, 1024), .server_default = true},
 

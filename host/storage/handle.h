@@ -4,7 +4,7 @@
 
 #include "host/storage/store.h"
 
-/* The descriptor of a source that is a local file; else -1. */
+/* The descriptor of a source that is on disk; else -1. */
 int ldr_source_descriptor(const ldr_source *source);
 
 /* A name under /proc that leads to an open file, wherever its own name now leads. */

@@ -13,9 +13,6 @@
 #include <unistd.h>
 #include <uv.h>
 
-/* A read of its own costs about as much as copying this many bytes. */
-enum { READ_COST = 1024 };
-
 typedef struct local_file {
     int descriptor;
     struct stat opened; /* as it was then */
@@ -23,7 +20,7 @@ typedef struct local_file {
 
 int ldr_source_descriptor(const ldr_source *source) {
     const local_file *file = source->handle;
-    return source->store == &ldr_local_store ? file->descriptor : -1;
+    return source->store == &ldr_local_store ? file->descriptor : ldr_remote_descriptor(source);
 }
 
 static bool means_missing(int number) {
@@ -129,7 +126,7 @@ static ldr_status adopt_file(ldr_files *files, ldr_source *source, int descripto
         return open_failure(path, errno, error);
     source->identity = identity_of(&facts);
     source->size = source->identity.size;
-    source->request_cost = READ_COST;
+    source->request_cost = LDR_LOCAL_READ_COST;
     find_sha256(source, descriptor);
     source->handle =
         ldr_arena_copy(&files->arena, &(local_file){descriptor, facts}, 1, sizeof(local_file));

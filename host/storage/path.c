@@ -3,18 +3,50 @@
 #include "host/base/list.h"
 #include "host/base/text.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
 
+static bool has_scheme(const char *path, const char *scheme) {
+    return strncasecmp(path, scheme, strlen(scheme)) == 0;
+}
+
+bool ldr_url_is_secure(const char *path) {
+    return has_scheme(path, "https://");
+}
+
+bool ldr_is_web_url(const char *path) {
+    return has_scheme(path, "http://") || ldr_url_is_secure(path);
+}
+
 bool ldr_is_url(const char *path) {
-    static const char *const schemes[] = {"hf://", "s3://", "http://", "https://"};
-    for (size_t i = 0; i < LDR_COUNT(schemes); i++)
-        if (strncasecmp(path, schemes[i], strlen(schemes[i])) == 0)
-            return true;
-    return false;
+    return has_scheme(path, "hf://") || has_scheme(path, "s3://") || ldr_is_web_url(path);
+}
+
+size_t ldr_url_base_length(const char *url) {
+    const char *end = strstr(url, "//") + 2;
+    if (!has_scheme(url, "hf://"))
+        return (size_t)(end - url) + strcspn(end, ldr_is_web_url(url) ? "/?#" : "/");
+    end += strcspn(end, "/@");
+    if (end[0] == '/' && end[1] && end[1] != '/')
+        end += 1 + strcspn(end + 1, "/@");
+    /* The only revisions whose slashes need no escape. */
+    if (ldr_starts_with(end, "@refs/pr/") || ldr_starts_with(end, "@refs/convert/"))
+        end = strchr(end + strlen("@refs/"), '/') + 1;
+    return (size_t)(end - url) + strcspn(end, "/");
+}
+
+/* In a web URL, these three would not be part of the name. */
+static const char *escape_name(ldr_arena *arena, const char *name) {
+    char *escaped = LDR_NEW(arena, char, 3 * strlen(name) + 1);
+    for (char *next = escaped; next && *name; name++)
+        next += snprintf(next, 4, strchr("%?#", *name) ? "%%%02X" : "%c", *name);
+    return escaped;
 }
 
 const char *ldr_path_join(ldr_arena *arena, const char *folder, const char *name) {
+    if (ldr_is_web_url(folder) && strpbrk(name, "%?#") && !(name = escape_name(arena, name)))
+        return NULL;
     return ldr_arena_format(arena, "%s%s%s", folder, ldr_ends_with(folder, "/") ? "" : "/", name);
 }
 
@@ -58,6 +90,8 @@ const char *ldr_path_parent(ldr_arena *arena, const char *path) {
     size_t end = strlen(path);
     while (end > 1 && path[end - 1] == '/')
         end--;
+    if (ldr_is_url(path) && end <= ldr_url_base_length(path))
+        return path;
     size_t start = end;
     while (start > 0 && path[start - 1] != '/')
         start--;

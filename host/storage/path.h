@@ -6,6 +6,11 @@
 
 /* True for hf://, s3://, http:// and https://. */
 bool ldr_is_url(const char *path);
+/* For the last two; and for the last alone. */
+bool ldr_is_web_url(const char *path);
+bool ldr_url_is_secure(const char *path);
+/* The length of https://host:port, of s3://bucket, or of hf://org/name@revision. */
+size_t ldr_url_base_length(const char *url);
 
 /* Both give NULL when memory runs out. */
 const char *ldr_path_join(ldr_arena *arena, const char *folder, const char *name);

@@ -6,8 +6,7 @@
 #include <stdlib.h>
 
 static const ldr_store *store_of(const char *path) {
-    (void)path;
-    return &ldr_local_store;
+    return ldr_is_url(path) ? &ldr_remote_store : &ldr_local_store;
 }
 
 ldr_status ldr_files_permit(const ldr_files *files, const char *path, ldr_error *error) {
@@ -15,8 +14,12 @@ ldr_status ldr_files_permit(const ldr_files *files, const char *path, ldr_error 
 }
 
 ldr_files ldr_files_beside(const ldr_files *files) {
-    return (ldr_files){
-        .roots = files->roots, .root_count = files->root_count, .stamp = files->stamp};
+    return (ldr_files){.roots = files->roots,
+                       .root_count = files->root_count,
+                       .stamp = files->stamp,
+                       .cache = files->cache,
+                       .parent = files,
+                       .remote = ldr_remote_to_share(files)};
 }
 
 static ldr_entry find(ldr_files *files, const char *path) {
@@ -137,9 +140,11 @@ void ldr_files_close(ldr_files *files) {
     for (size_t i = 0; i < files->sources.count; i++)
         if (files->sources.items[i]->store->close)
             files->sources.items[i]->store->close(files->sources.items[i]);
+    ldr_remote_close(files);
     free(files->sources.items);
     ldr_arena_free(&files->arena);
-    *files = (ldr_files){.roots = files->roots, .root_count = files->root_count};
+    *files =
+        (ldr_files){.roots = files->roots, .root_count = files->root_count, .cache = files->cache};
 }
 
 ldr_status ldr_source_check_range(const ldr_source *source, uint64_t offset, uint64_t length,

@@ -19,6 +19,7 @@ typedef struct ldr_source {
     uint64_t size;
     uint32_t number; /* its position in ldr_files */
     ldr_file_identity identity;
+    uint64_t version;          /* of a file behind a URL, wherever it is opened; 0 if it has none */
     uint64_t request_cost;     /* a read of its own takes about as long as this many bytes more */
     const ldr_digest *digests; /* every pipeline that reads the source checks these */
     size_t digest_count;
@@ -27,12 +28,18 @@ typedef struct ldr_source {
     void *handle;
 } ldr_source;
 
-/* Zero it, and perhaps set the roots. */
+/* Zero it, and perhaps set the roots and `cache`. It must not move once it is used. */
 typedef struct ldr_files {
     const char *const *roots; /* if any, a file must lie under one once its links are resolved */
     size_t root_count;
     struct ldr_stamp *stamp; /* if any, it gets each path before that is looked at */
+    bool cache;              /* files that are read from the hub go in its cache */
+    /* What to ask for in a folder that cannot be listed, up to a NULL. A run of # stands for the
+     * numbers from 0 up, with that many digits. */
+    const char *const *usual_names;
     LDR_LIST(ldr_source *) sources;
+    const struct ldr_files *parent; /* these two are private to storage/ */
+    struct ldr_remote *remote;
     ldr_arena arena;
 } ldr_files;
 

@@ -26,7 +26,16 @@ typedef struct ldr_store {
     void (*close)(const ldr_source *source);
 } ldr_store;
 
-extern const ldr_store ldr_local_store;
+extern const ldr_store ldr_local_store, ldr_remote_store;
+
+/* A read of its own from a local file costs about as much as copying this many bytes. */
+enum { LDR_LOCAL_READ_COST = 1024 };
+
+/* For a set beside `files`; it may be NULL. */
+struct ldr_remote *ldr_remote_to_share(const ldr_files *files);
+void ldr_remote_close(ldr_files *files);
+/* The descriptor of a remote source's copy on disk; else -1. */
+int ldr_remote_descriptor(const ldr_source *source);
 
 /* LDR_ERROR_DENIED, with the roots in the message. */
 ldr_status ldr_files_deny(const ldr_files *files, const char *path, ldr_error *error);

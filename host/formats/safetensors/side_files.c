@@ -15,6 +15,22 @@ static const char *const data_patterns[] = {
 static const char *const code_patterns[] = {"modeling_*.py", "configuration_*.py",
                                             "tokenization_*.py"};
 
+/* For a folder that cannot be listed. */
+static const char *const usual_names[] = {LDR_CONFIG_NAME,
+                                          "tokenizer.json",
+                                          "tokenizer_config.json",
+                                          "tokenizer.model",
+                                          "special_tokens_map.json",
+                                          "added_tokens.json",
+                                          "vocab.json",
+                                          "vocab.txt",
+                                          "merges.txt",
+                                          "tekken.json",
+                                          "chat_template.jinja",
+                                          "chat_template.json",
+                                          "generation_config.json",
+                                          NULL};
+
 static bool matches_any(const char *name, const char *const *patterns, size_t count) {
     for (size_t i = 0; i < count; i++)
         if (fnmatch(patterns[i], name, FNM_PERIOD) == 0)
@@ -38,8 +54,7 @@ static ldr_status declare(ldr_writer *writer, const char *name, uint64_t size, l
 }
 
 static ldr_status add_copy(ldr_writer *writer, const char *name, ldr_error *error) {
-    const char *path =
-        ldr_arena_format(&writer->staging.arena, "%s/%s", writer->source_folder, name);
+    const char *path = ldr_path_join(&writer->staging.arena, writer->source_folder, name);
     if (!path)
         return ldr_out_of_memory(error);
     if (ldr_files_is_folder(&writer->side_file_sources, path))
@@ -67,6 +82,7 @@ static ldr_status add_copies(ldr_writer *writer, const ldr_folder *folder, ldr_e
 
 ldr_status ldr_side_files_lay_out(ldr_writer *writer, ldr_error *error) {
     writer->side_file_names = json_array();
+    writer->side_file_sources.usual_names = usual_names;
     ldr_folder folder = {0};
     ldr_error failure;
     ldr_status status = LDR_OK;

@@ -4,6 +4,7 @@
 #include "host/base/text.h"
 #include "host/formats/cursor.h"
 #include "host/formats/limits.h"
+#include "host/storage/network.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -136,7 +137,7 @@ static ldr_status read_member(ldr_checkpoint *checkpoint, ldr_cursor *cursor,
     if (entry[8] & ENCRYPTED_FLAG)
         return ldr_fail(error, LDR_ERROR_MODEL, "%s is an encrypted zip archive. Unpack it first",
                         cursor->source->path);
-    return skip_local_header(member, error);
+    return LDR_OK;
 }
 
 static ldr_status list_member(ldr_checkpoint *checkpoint, ldr_zip *zip, ldr_zip_member *member,
@@ -168,12 +169,18 @@ ldr_status ldr_zip_open(ldr_checkpoint *checkpoint, const ldr_source *source, ld
                         " bytes, and the limit is %d",
                         source->path, found.length, LDR_MAX_HEADER_BYTES);
     zip->members = LDR_NEW(&zip->arena, ldr_zip_member, found.count);
-    if (!zip->members)
+    uint64_t *headers = LDR_NEW(&zip->arena, uint64_t, found.count);
+    if (!zip->members || !headers)
         return ldr_out_of_memory(error);
     ldr_cursor_start(&cursor, source, found.offset, found.length);
+    for (uint64_t i = 0; i < found.count; i++) {
+        LDR_TRY(read_member(checkpoint, &cursor, &zip->members[i], error));
+        headers[i] = zip->members[i].offset;
+    }
+    LDR_TRY(ldr_source_read_ahead(source, headers, found.count, LOCAL_HEADER, error));
     for (uint64_t total = 0; zip->count < found.count; zip->count++) {
         ldr_zip_member *member = &zip->members[zip->count];
-        LDR_TRY(read_member(checkpoint, &cursor, member, error));
+        LDR_TRY(skip_local_header(member, error));
         LDR_TRY(list_member(checkpoint, zip, member, error));
         total += member->compressed_length;
         if (total > source->size)
