@@ -28,6 +28,27 @@ static void stamp_plugins_and_options(ldr_model *model, const ldr_known_plugin *
     }
 }
 
+static ldr_status bind_model(ldr_model *model, const ldr_known_plugin *named,
+                             const ldr_warnings *warnings, ldr_error *error) {
+    const ldr_settings *settings = &model->settings;
+    const ldr_checkpoint *checkpoint = &model->checkpoint;
+    if (checkpoint->beside_adapter && !settings->lora)
+        ldr_warn(warnings,
+                 "%s also holds a PEFT adapter, which transformers would apply. It is not merged "
+                 "without --lora %s",
+                 checkpoint->path, checkpoint->path);
+    ldr_status status =
+        ldr_bind(&model->checkpoint, settings->lora ? &model->adapter : NULL, &model->registry,
+                 named, settings, warnings, &model->binding, error);
+    if (!checkpoint->weights_error || status == LDR_ERROR_MEMORY)
+        return status;
+    /* Where the configuration is not enough, the absent weights are the first thing to mend. */
+    if (status != LDR_OK)
+        return ldr_checkpoint_need_weights(checkpoint, error);
+    ldr_warn(warnings, "only the configuration is used: %s", checkpoint->weights_error->message);
+    return LDR_OK;
+}
+
 static ldr_status open_model(ldr_model *model, const char *path, const ldr_options *options,
                              const ldr_warnings *warnings, ldr_error *error) {
     const ldr_settings *settings = &model->settings;
@@ -46,8 +67,7 @@ static ldr_status open_model(ldr_model *model, const char *path, const ldr_optio
         LDR_TRY(ldr_records_check_headers(&model->checkpoint, error));
     if (settings->lora)
         LDR_TRY(ldr_adapter_open(&model->files, settings->lora, warnings, &model->adapter, error));
-    LDR_TRY(ldr_bind(&model->checkpoint, settings->lora ? &model->adapter : NULL, &model->registry,
-                     named, settings, warnings, &model->binding, error));
+    LDR_TRY(bind_model(model, named, warnings, error));
     LDR_TRY(ldr_bind_outputs(&model->binding, settings, &model->bound, error));
     stamp_plugins_and_options(model, named);
     model->files.stamp = NULL; /* from here on, threads share the model */

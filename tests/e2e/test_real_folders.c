@@ -1,0 +1,115 @@
+/* Folders as trainers and downloads leave them, through the command. */
+#include "tests/support/loading.h"
+#include "tests/support/model.h"
+#include "tests/support/support.h"
+
+#include <string.h>
+
+#define Q_PROJ "base_model.model.model.layers.0.self_attn.q_proj"
+#define POINTER "version https://git-lfs.github.com/spec/v1\nsize 5\n"
+
+static void write_small(const char *folder, int shards, uint64_t seed) {
+    test_model model = SMALL_MODEL;
+    model.shards = shards;
+    model.seed = seed;
+    ck_assert(write_model(folder, &model));
+}
+
+/* `keys` is JSON text, with a comma after each. */
+static void add_to_config(const char *folder, const char *keys) {
+    const char *path = text_of("%s/config.json", folder);
+    write_text(path, text_of("{%s%s", keys, read_file(path, NULL) + 1));
+}
+
+/* Factors of rank 1 for the first layer's query projection. `a` may be NULL. */
+static void write_adapter(const char *folder, const char *targets, const float *a) {
+    const test_tensor factors[] = {{Q_PROJ ".lora_A.weight", LDR_F32, 2, {1, 40}, a},
+                                   {Q_PROJ ".lora_B.weight", LDR_F32, 2, {64, 1}, NULL}};
+    write_text(text_of("%s/adapter_config.json", folder),
+               text_of("{\"peft_type\": \"LORA\", \"r\": 1, \"target_modules\": %s}", targets));
+    ck_assert(write_safetensors(text_of("%s/adapter_model.safetensors", folder), factors, 2, 1));
+}
+
+static const char *stderr_of(int status, const char *command) {
+    command_result result = run_command("%s", command);
+    ck_assert_msg(result.status == status, "%s: exit %d: %s", command, result.status, result.err);
+    return result.err;
+}
+
+START_TEST(an_adapter_beside_the_weights_is_mentioned_unless_one_is_merged) {
+    write_small("m", 1, 1);
+    write_small("plain", 1, 1);
+    write_adapter("m", "[\"layers.0.self_attn.q_proj\"]", NULL);
+    assert_contains(stderr_of(0, "loader m"), "--lora m");
+    assert_same_weights(load_on_host("plain", ""), load_on_host("m", ""));
+    ck_assert_str_eq(stderr_of(0, "loader m --lora m"), "");
+    ck_assert_str_eq(stderr_of(0, "loader m/model.safetensors"), "");
+}
+END_TEST
+
+START_TEST(an_export_does_not_name_its_sources_file) {
+    write_small("m", 1, 1);
+    write_small("tuned", 1, 2);
+    stderr_of(0, "cp tuned/model.safetensors m/tuned.safetensors");
+    add_to_config("m", "\"transformers_weights\": \"tuned.safetensors\",");
+    export_to("m", "layout=hf", "out");
+    assert_same_weights(load_on_host("tuned", ""), load_on_host("out", ""));
+    ck_assert_ptr_null(strstr(read_file("out/config.json", NULL), "transformers_weights"));
+}
+END_TEST
+
+START_TEST(other_configuration_files_are_mentioned) {
+    write_small("m", 1, 1);
+    add_to_config("m", "\"configuration_files\": [\"config.5.0.0.json\"],");
+    assert_contains(stderr_of(0, "loader m"), "configuration_files");
+}
+END_TEST
+
+START_TEST(a_plan_needs_no_fetched_weights) {
+    static const struct {
+        int shards;
+        const char *damage, *cause;
+    } cases[] = {
+        {3, "rm m/*.safetensors", "3 of its 3 shards are missing"},
+        {3, "for file in m/*.safetensors; do cp pointer $file; done", "git lfs pull"},
+        {1, "cp pointer m/model.safetensors", "git lfs pull"},
+    };
+    write_text("pointer", POINTER);
+    write_small("m", cases[_i].shards, 1);
+    const char *summary = run_command("loader summary m").out;
+    assert_contains(summary, "Total params");
+    stderr_of(0, cases[_i].damage);
+
+    ck_assert_str_eq(run_command("loader summary m").out, summary);
+    assert_contains(stderr_of(0, "loader plan m --max-memory 0=1GiB"), cases[_i].cause);
+    static const char *const need_weights[] = {"m", "m --layout raw", "export m --out out",
+                                               "verify m"};
+    for (size_t i = 0; i < LDR_COUNT(need_weights); i++) {
+        const char *said = stderr_of(1, text_of("loader %s", need_weights[i]));
+        assert_contains(strstr(said, "error: "), cases[_i].cause);
+    }
+}
+END_TEST
+
+START_TEST(a_partial_download_is_not_planned) {
+    write_small("m", 3, 1);
+    stderr_of(0, "rm m/model-00001-*");
+    assert_contains(stderr_of(1, "loader plan m"), "1 of its 3 shards is missing");
+}
+END_TEST
+
+START_TEST(more_shards_than_the_soft_limit_load) {
+    write_small("m", 30, 1);
+    assert_contains(stderr_of(1, "ulimit -n 24 && loader m --device cpu"), "ulimit -n");
+    stderr_of(0, "ulimit -Sn 24 && loader m --device cpu");
+}
+END_TEST
+
+void add_tests(TCase *tests) {
+    tcase_add_test(tests, an_adapter_beside_the_weights_is_mentioned_unless_one_is_merged);
+    tcase_add_test(tests, an_export_does_not_name_its_sources_file);
+    tcase_add_test(tests, other_configuration_files_are_mentioned);
+    tcase_add_loop_test(tests, a_plan_needs_no_fetched_weights, 0, 3);
+    tcase_add_test(tests, a_partial_download_is_not_planned);
+    tcase_add_test(tests, more_shards_than_the_soft_limit_load);
+}
