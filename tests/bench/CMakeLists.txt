@@ -5,6 +5,6 @@ if(TARGET loader_cuda)
   target_compile_definitions(loader-bench PRIVATE BENCH_CUDA)
 endif()
 
-add_executable(bench-server server.c)
-target_link_libraries(bench-server PRIVATE loader)
+add_executable(bench-server server.c experts.c)
+target_link_libraries(bench-server PRIVATE test_support)
 add_dependencies(bench-server loader_cli)

@@ -1,11 +1,14 @@
-/* Measures a server with one resident model in host memory: bench-server LOADER MODEL.
- * Exits with 1 if a target is missed. */
-#include <loader/loader.h>
+/* Measures a server with models in host memory: bench-server LOADER [MODEL]. Without a model, it
+ * measures only attaching to generated ones. Exits with 1 if a target is missed. */
+#include "tests/bench/experts.h"
 
+#include <ftw.h>
+#include <loader/loader.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/un.h>
@@ -15,8 +18,10 @@
 
 enum { LOADS = 3, ATTACHES = 100, READERS = 8, MAX_PROBES = 100000 };
 static const double attach_target = 0.010, health_target = 0.020, readers_target = 0.05;
+static const double many_tensors_target = 10;
 
 static struct sockaddr_un address = {AF_UNIX, ""};
+static char folder[] = "/tmp/loader-bench-XXXXXX";
 static const char *model_path;
 static ldr_options *options;
 static ldr_error error;
@@ -73,8 +78,8 @@ static pid_t start_server(const char *loader) {
     pid_t server = start_process();
     if (server == 0) {
         require(freopen("/dev/null", "w", stderr), "silence the server");
-        execl(loader, loader, "serve", "--socket", address.sun_path, "--root", model_path,
-              "--device", "cpu", (char *)NULL);
+        execl(loader, loader, "serve", "--socket", address.sun_path, "--root", folder, "--root",
+              model_path ? model_path : folder, "--device", "cpu", (char *)NULL);
         _exit(127);
     }
     while (!ask("GET", "/healthz", "")) {
@@ -227,20 +232,73 @@ static bool measure_readers(double model_bytes) {
     return verdict(added < readers_target * model_bytes);
 }
 
-int main(int count, char **arguments) {
-    require(count == 3, "run without arguments: LOADER MODEL");
-    model_path = arguments[2];
-    char folder[] = "/tmp/loader-bench-XXXXXX";
-    require(mkdtemp(folder), "make a folder");
-    snprintf(address.sun_path, sizeof address.sun_path, "%s/socket", folder);
+static void choose_options(const char *layout) {
+    ldr_options_free(options);
     require(ldr_options_new(&options, &error) == LDR_OK &&
                 ldr_options_set(options, "device", "cpu", &error) == LDR_OK &&
                 ldr_options_set(options, "io", "buffered", &error) == LDR_OK &&
+                ldr_options_set(options, "layout", layout, &error) == LDR_OK &&
                 ldr_options_set(options, "server", address.sun_path, &error) == LDR_OK,
             "set the options");
-    pid_t server = start_server(arguments[1]);
+}
 
+/* In a new process, as an engine that restarts is, so that no memory is left from the last time. */
+static double attach_afresh(const char *path) {
+    double *seconds =
+        mmap(NULL, sizeof *seconds, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    require(seconds != MAP_FAILED, "map a page");
+    model_path = path;
+    pid_t client = start_process();
+    if (client == 0) {
+        double start = now();
+        attach();
+        *seconds = now() - start;
+        _exit(0);
+    }
+    int status = 0;
+    require(waitpid(client, &status, 0) == client && status == 0, "attach");
+    double result = *seconds;
+    munmap(seconds, sizeof *seconds);
+    return result;
+}
+
+static bool measure_many_tensors(const char *layout) {
+    double small[ATTACHES], large[ATTACHES], ratios[ATTACHES];
+    choose_options(layout);
+    attach_afresh("many");
+    attach_afresh("few");
+    for (int i = 0; i < ATTACHES; i++) {
+        small[i] = attach_afresh("few");
+        large[i] = attach_afresh("many");
+        ratios[i] = large[i] / small[i];
+    }
+    double ratio = percentile(ratios, ATTACHES, 50);
+    printf("%-19s %.2f ms, %.1f (%.1f-%.1f) times the small model's %.2f ms; target %.0f", layout,
+           percentile(large, ATTACHES, 50) * 1e3, ratio, ratios[0], ratios[ATTACHES - 1],
+           percentile(small, ATTACHES, 50) * 1e3, many_tensors_target);
+    return verdict(ratio <= many_tensors_target);
+}
+
+static bool measure_generated(void) {
+    static const char *const layouts[] = {"raw"};
+    /* Apart, or this process's heap would lend its pages to the clients. */
+    require(chdir(folder) == 0, "enter its folder");
+    pid_t writer = start_process();
+    if (writer == 0)
+        _exit(!write_experts("few", 2, 4) || !write_experts("many", 87, 384));
+    int status = 0;
+    require(waitpid(writer, &status, 0) == writer && status == 0, "write the models");
+    printf("Attaching to 100,836 stored tensors in 87 files, beside 41 in 2; medians of %d\n",
+           ATTACHES);
+    bool met = true;
+    for (size_t i = 0; i < sizeof layouts / sizeof *layouts; i++)
+        met &= measure_many_tensors(layouts[i]);
+    return met;
+}
+
+static bool measure_model(void) {
     printf("A server with %s in host memory, files cached\n", model_path);
+    choose_options("auto");
     measure_loads();
     bool met = measure_health();
     ldr_weights *weights = attach();
@@ -248,10 +306,26 @@ int main(int count, char **arguments) {
     ldr_weights_free(weights);
     met &= measure_attaching();
     met &= measure_readers(bytes);
+    return met;
+}
+
+static int remove_entry(const char *path, const struct stat *facts, int kind, struct FTW *where) {
+    (void)facts, (void)kind, (void)where;
+    return remove(path);
+}
+
+int main(int count, char **arguments) {
+    require(count == 2 || count == 3, "run without arguments: LOADER [MODEL]");
+    model_path = arguments[2];
+    require(mkdtemp(folder), "make a folder");
+    snprintf(address.sun_path, sizeof address.sun_path, "%s/socket", folder);
+    pid_t server = start_server(arguments[1]);
+    bool met = !model_path || measure_model();
+    met &= measure_generated();
 
     kill(server, SIGTERM);
     waitpid(server, NULL, 0);
-    rmdir(folder);
+    nftw(folder, remove_entry, 4, FTW_DEPTH | FTW_PHYS);
     ldr_options_free(options);
     return met ? EXIT_SUCCESS : EXIT_FAILURE;
 }
