@@ -105,15 +105,11 @@ void ldr_report_add_model(ldr_report *report, const ldr_model *model) {
     ldr_report_set(report, "identity", identity_of(model));
 }
 
-static json_t *stage_json(double seconds) {
-    return json_pack("{s:f,s:i}", "seconds", seconds, "bytes", 0);
-}
-
 void ldr_report_add_run(ldr_report *report, const ldr_fill *fill, ldr_phase_times times) {
-    json_t *profile = json_pack("{s:o,s:o,s:o}", "open", stage_json(times.open), "plan",
-                                stage_json(times.plan), "allocate", stage_json(times.allocate));
-    report->out_of_memory |=
-        json_object_update_new(profile, ldr_pipeline_profile(fill->pipeline)) != 0;
+    ldr_pipeline_add_time(fill->pipeline, LDR_PHASE_OPEN, times.open);
+    ldr_pipeline_add_time(fill->pipeline, LDR_PHASE_PLAN, times.plan);
+    ldr_pipeline_add_time(fill->pipeline, LDR_PHASE_ALLOCATE, times.allocate);
+    json_t *profile = ldr_pipeline_profile(fill->pipeline);
     ldr_traffic traffic;
     if (ldr_files_traffic(fill->bound->binding->checkpoint->files, &traffic))
         report->out_of_memory |=

@@ -4,8 +4,8 @@
 #include <string.h>
 
 static bool print_profile(const json_t *profile) {
-    static const char *const stages[] = {"open",        "plan",      "allocate", "read",
-                                         "page_faults", "transform", "upload"};
+    static const char *const stages[] = {"open", "plan",        "allocate",  "compile",
+                                         "read", "page_faults", "transform", "upload"};
     static const char *const titles[] = {"Stage", "Time", "Bytes", "Rate"};
     cli_table table = {.alignment = "lrrr"};
     for (size_t i = 0; i < CLI_COUNT(titles); i++)

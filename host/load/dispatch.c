@@ -303,12 +303,17 @@ static ldr_status run_threads(dispatcher *self, ldr_error *error) {
     if (uv_mutex_init(&self->lock) != 0)
         return ldr_out_of_memory(error);
     uint64_t start = uv_hrtime();
-    ldr_status status = ldr_threads_run(&(ldr_threads_job){work, watch, self}, error);
+    ldr_status status = LDR_OK;
+    if (uv_sem_init(&self->run->free_cores, (unsigned)pipeline->cores) == 0) {
+        status = ldr_threads_run(&(ldr_threads_job){work, watch, self}, error);
+        uv_sem_destroy(&self->run->free_cores);
+    } else {
+        status = ldr_out_of_memory(error);
+    }
     uv_mutex_destroy(&self->lock);
     if (self->threads)
         ldr_profile_add(&pipeline->profile, &self->profile, self->threads);
-    pipeline->profile.processor_limit +=
-        (double)(uv_hrtime() - start) / 1e9 * (double)pipeline->cores;
+    pipeline->profile.processor_limit += ldr_seconds_since(start) * (double)pipeline->cores;
     return status != LDR_OK ? status : self->status;
 }
 
@@ -343,8 +348,10 @@ static ldr_status prepare_files(dispatcher *self, ldr_error *error) {
 /* A file that changed explains a wrong checksum, so that is asked first. */
 static ldr_status dispatch(dispatcher *self, ldr_transfers *transfers, ldr_error *error) {
     self->run->checker = self->pipeline->checker;
+    uint64_t start = uv_hrtime();
     if (!start_schedule(self, transfers))
         return ldr_out_of_memory(error);
+    ldr_pipeline_add_time(self->pipeline, LDR_PHASE_COMPILE, ldr_seconds_since(start));
     LDR_TRY(prepare_files(self, error));
     if (self->sources.count)
         LDR_TRY(run_threads(self, error));

@@ -111,9 +111,13 @@ static ldr_status fill_zeros(ldr_transfers *transfers, ldr_run_targets *run, ldr
     return LDR_OK;
 }
 
+void ldr_pipeline_add_time(ldr_pipeline *pipeline, ldr_phase phase, double seconds) {
+    pipeline->profile.seconds[phase] += seconds;
+}
+
 static void add_upload_time(ldr_pipeline *pipeline, const ldr_run_targets *run, uint64_t start) {
     if (run->uploader)
-        pipeline->profile.seconds[LDR_PHASE_UPLOAD] += (double)(uv_hrtime() - start) / 1e9;
+        ldr_pipeline_add_time(pipeline, LDR_PHASE_UPLOAD, ldr_seconds_since(start));
 }
 
 static ldr_status fill_targets(ldr_pipeline *pipeline, ldr_transfers *transfers,

@@ -5,6 +5,7 @@
 
 #include "host/base/progress.h"
 #include "host/load/checker.h"
+#include "host/load/profile.h"
 
 /* Is shown the parts of a target's copies, from any thread, in place of their being run. */
 typedef struct ldr_inspector {
@@ -51,11 +52,14 @@ ldr_status ldr_pipeline_end_bands(ldr_pipeline *pipeline, ldr_progress *progress
 ldr_status ldr_pipeline_check_whole(ldr_pipeline *pipeline, const ldr_source *source,
                                     ldr_error *error);
 
+/* For the profile: time that the caller spent on a stage outside the runs. */
+void ldr_pipeline_add_time(ldr_pipeline *pipeline, ldr_phase phase, double seconds);
+
 /* Totals over all runs so far. */
 ldr_check_totals ldr_pipeline_checked(const ldr_pipeline *pipeline);
 uint64_t ldr_pipeline_bytes_read(const ldr_pipeline *pipeline);
-/* "seconds" and "bytes" under each of "read", "page_faults", "transform" and "upload"; the read
- * "mode", the "threads", and a sentence that names the "bottleneck". NULL without memory. */
+/* "seconds" and "bytes" under each stage's name; the read "mode", the "threads", and a sentence
+ * that names the "bottleneck". NULL without memory. */
 json_t *ldr_pipeline_profile(const ldr_pipeline *pipeline);
 void ldr_pipeline_free(ldr_pipeline *pipeline);
 

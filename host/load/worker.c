@@ -204,14 +204,21 @@ static uint64_t transform_piece(ldr_worker *worker, const ldr_transfer *piece) {
     return ldr_bytes_written(&piece->copy);
 }
 
+/* Reads from storage end in bursts. If all those workers shared the cores, all would finish late,
+ * with the storage idle meanwhile. Taking turns, the first soon has its next read in flight. */
 static void transform_pieces(ldr_worker *worker) {
     uint64_t bytes = 0;
+    if (worker->uploads.count == worker->chunk->pieces.count)
+        return;
+    uv_sem_wait(&worker->run->free_cores);
+    end_stage(worker, LDR_PHASE_TRANSFORM, 0);
     prepare_pages(worker);
     for (size_t i = 0; i < worker->chunk->pieces.count; i++) {
         const ldr_transfer *piece = &worker->chunk->pieces.items[i];
         if (target_of(worker, piece)->device == LDR_HOST)
             bytes += transform_piece(worker, piece);
     }
+    uv_sem_post(&worker->run->free_cores);
     end_stage(worker, LDR_PHASE_TRANSFORM, bytes);
     atomic_fetch_add(&worker->run->written, bytes);
 }

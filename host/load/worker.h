@@ -1,4 +1,4 @@
-/* What a reader thread does with one chunk: reads it, and writes it to its targets. */
+/* What a worker does with one chunk: reads it, and writes it to its targets. */
 #ifndef LDR_LOAD_WORKER_H
 #define LDR_LOAD_WORKER_H
 
@@ -16,12 +16,13 @@ typedef struct ldr_run_targets {
     atomic_bool *overflowed; /* for each target */
     ldr_uploader *uploader;  /* NULL if every target is in host memory */
     ldr_checker *checker;
+    uv_sem_t free_cores; /* for transforms */
     ldr_pages pages;
     atomic_uint_fast64_t written; /* bytes that progress has yet to count */
     atomic_bool stopped;
 } ldr_run_targets;
 
-/* Start it zeroed but for `outputs`. */
+/* Start it zeroed but for `run`. */
 typedef struct ldr_worker {
     ldr_run_targets *run;
     ldr_chunk *chunk; /* the one that it is doing */
