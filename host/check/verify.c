@@ -3,6 +3,7 @@
 
 #include "host/base/checked.h"
 #include "host/check/nonfinite.h"
+#include "host/checkpoint/repeats.h"
 #include "host/formats/export_record.h"
 #include "host/json/info.h"
 #include "host/load/pipeline.h"
@@ -173,6 +174,13 @@ static ldr_status run(verifier *self, const ldr_settings *settings, const ldr_wa
     if (ldr_records_check_headers(checkpoint, &problem) != LDR_OK)
         LDR_TRY(add_finding(self, ldr_path_name(exported->damaged_header), exported->damaged_header,
                             problem.message, (ldr_nonfinite){0}, error));
+    const ldr_stored *culprit = NULL;
+    ldr_status repeated = ldr_check_repeats(checkpoint, &culprit, &problem);
+    if (repeated != LDR_OK && !culprit)
+        return ldr_fail(error, repeated, "%s", problem.message);
+    if (culprit)
+        LDR_TRY(add_finding(self, culprit->name, culprit->file, problem.message, (ldr_nonfinite){0},
+                            error));
     ldr_pipeline_options options = {.io = settings->io,
                                     .threads = settings->threads,
                                     .warnings = warnings,

@@ -1,4 +1,4 @@
-#include "host/formats/checkpoint.h"
+#include "host/checkpoint/open.h"
 
 #include "host/base/text.h"
 #include "host/checkpoint/find.h"
@@ -83,8 +83,9 @@ static ldr_status share_digests(const ldr_checkpoint *checkpoint, ldr_error *err
                                  checkpoint->digests.count, error);
 }
 
-ldr_status ldr_checkpoint_open(ldr_files *files, const char *path, const ldr_warnings *warnings,
-                               ldr_checkpoint *checkpoint, ldr_error *error) {
+ldr_status ldr_checkpoint_open_once(ldr_files *files, const char *path,
+                                    const ldr_warnings *warnings, ldr_checkpoint *checkpoint,
+                                    ldr_error *error) {
     *checkpoint = (ldr_checkpoint){.files = files, .weights_prefix = "", .shard_count = 1};
     if (ldr_is_url(path) && !(files->usual_names = ldr_usual_model_names(&files->arena, path)))
         return ldr_out_of_memory(error);
@@ -130,6 +131,7 @@ ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnin
     ldr_checkpoint *checkpoint = &adapter->checkpoint;
     files->usual_names = ldr_usual_adapter_names;
     LDR_TRY(ldr_files_locate(files, path, warnings, &path, error));
+    LDR_TRY(ldr_pin_model(files, path, error));
     LDR_TRY(ldr_locate(checkpoint, path, error));
     LDR_TRY(ldr_adapter_read(adapter, ldr_add_weights_file, warnings, error));
     return share_digests(checkpoint, error);

@@ -95,8 +95,11 @@ ldr_status ldr_export_write(const ldr_export_job *job, json_t **written, ldr_err
                          .pending = LDR_PENDING_FOLDER,
                          .kept = LDR_KEPT_FOLDER,
                          .replicas = 1};
-    if (job->files && ldr_is_url(job->source_folder))
+    if (job->files)
         writer.side_file_sources = ldr_files_beside(job->files);
+    /* A local tokenizer is copied wherever its link leads. */
+    if (job->files && !ldr_is_url(job->source_folder))
+        writer.side_file_sources.root_count = 0;
     json_t *paths = NULL;
     ldr_status status = run(&writer, job, &paths, error);
     if (status == LDR_OK)

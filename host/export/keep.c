@@ -1,8 +1,10 @@
 /* Ranks that are separate processes replace a set file by file, and their job may die half-way.
  * So the first to come links the earlier export into a hidden folder, and the one that completes
  * the new set removes that. They may be on different machines, where locks do not reach. */
+#include "host/checkpoint/open.h"
 #include "host/export/steps.h"
-#include "host/formats/checkpoint.h"
+#include "host/formats/export_record.h"
+#include "host/formats/export_set.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -11,16 +13,33 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-static ldr_status holds_an_export(ldr_writer *writer, const char *folder, bool *whole,
-                                  ldr_error *error) {
+/* What a folder holds. */
+typedef struct holding {
+    bool complete;    /* a set of an export's files, whose fingerprints agree */
+    bool whole;       /* and none of them is still to be replaced, or else all are */
+    uint64_t content; /* the digest of its tensors */
+} holding;
+
+static ldr_status look_into(ldr_writer *writer, const char *folder, holding *found,
+                            ldr_error *error) {
     const char *path = ldr_arena_format(&writer->staging.arena, "%s/%s", folder,
                                         writer->prefix ? writer->prefix : "");
     if (!path)
         return ldr_out_of_memory(error);
     ldr_files files = {0};
     ldr_checkpoint checkpoint;
-    ldr_status status = ldr_checkpoint_open(&files, path, NULL, &checkpoint, NULL);
-    *whole = status == LDR_OK && checkpoint.exported.layout != LDR_LAYOUT_UNSET;
+    /* This process holds the folder's lock, which ldr_checkpoint_open would wait for. */
+    ldr_status status = ldr_checkpoint_open_once(&files, path, NULL, &checkpoint, NULL);
+    *found =
+        (holding){.complete = status == LDR_OK && checkpoint.exported.layout != LDR_LAYOUT_UNSET};
+    if (found->complete) {
+        status = ldr_export_check_replaced(&checkpoint, NULL);
+        found->whole = status == LDR_OK;
+    }
+    for (size_t i = 0; found->complete && i < checkpoint.tensors.count; i++) {
+        const ldr_stored *tensor = &checkpoint.tensors.items[i];
+        found->content += ldr_content_digest(tensor->name, tensor->shard, tensor->checksum);
+    }
     ldr_checkpoint_close(&checkpoint);
     ldr_files_close(&files);
     return status == LDR_ERROR_MEMORY ? ldr_out_of_memory(error) : LDR_OK;
@@ -63,23 +82,29 @@ static bool put_in_place(ldr_writer *writer, int folder, const char *copy) {
 ldr_status ldr_keep_earlier(ldr_writer *writer, int folder, ldr_error *error) {
     ldr_staging *staging = &writer->staging;
     const char *copy = ldr_arena_format(&staging->arena, "%s/kept", staging->work);
-    bool whole = false;
+    holding found;
     if (!copy)
         return ldr_out_of_memory(error);
-    LDR_TRY(holds_an_export(writer, staging->folder, &whole, error));
-    if (!whole)
+    LDR_TRY(look_into(writer, staging->folder, &found, error));
+    if (!found.whole)
         return LDR_OK;
     LDR_TRY(link_set(writer, folder, copy, error));
     /* Another machine may have begun meanwhile. It has then kept the set itself. */
-    LDR_TRY(holds_an_export(writer, copy, &whole, error));
-    if (!whole || (put_in_place(writer, folder, copy) && ldr_folder_flush(folder)))
+    LDR_TRY(look_into(writer, copy, &found, error));
+    if (!found.whole || (put_in_place(writer, folder, copy) && ldr_folder_flush(folder)))
         return LDR_OK;
     return ldr_write_failure(staging->folder, error);
 }
 
+/* Equal fingerprints are no proof, since they sample the weights. Either every rank has been
+ * replaced, or the checksums show that the set holds just what it held. */
 void ldr_release_earlier(ldr_writer *writer, int folder) {
-    bool whole = false;
-    if (faccessat(folder, writer->kept, F_OK, AT_SYMLINK_NOFOLLOW) == 0 &&
-        holds_an_export(writer, writer->staging.folder, &whole, NULL) == LDR_OK && whole)
+    const char *kept = ldr_path_join(&writer->staging.arena, writer->staging.folder, writer->kept);
+    holding now, before;
+    if (!kept || faccessat(folder, writer->kept, F_OK, AT_SYMLINK_NOFOLLOW) != 0 ||
+        look_into(writer, writer->staging.folder, &now, NULL) != LDR_OK || !now.complete)
+        return;
+    if (now.whole || (look_into(writer, kept, &before, NULL) == LDR_OK && before.complete &&
+                      before.content == now.content))
         discard_kept(writer, folder, "replaced");
 }

@@ -39,6 +39,59 @@ void ldr_export_mention_kept(const ldr_checkpoint *checkpoint, ldr_error *error)
     free(hidden.names.items);
 }
 
+/* The kept folder holds links to the earlier files, so a rank is yet to be replaced while it is the
+ * same file as its namesake there. */
+static ldr_status is_kept(const ldr_files *files, const char *kept, const ldr_source *source,
+                          bool *same, ldr_error *error) {
+    ldr_files apart = ldr_files_beside(files);
+    ldr_source *namesake = NULL;
+    const char *path = ldr_path_join(&apart.arena, kept, ldr_path_name(source->path));
+    ldr_status status = path ? ldr_files_open(&apart, path, &namesake, NULL) : LDR_ERROR_MEMORY;
+    *same = namesake && namesake->identity.device == source->identity.device &&
+            namesake->identity.inode == source->identity.inode;
+    ldr_files_close(&apart);
+    return status == LDR_ERROR_MEMORY ? ldr_out_of_memory(error) : LDR_OK;
+}
+
+static ldr_status check_against_kept(const ldr_checkpoint *checkpoint, const char *kept,
+                                     ldr_error *error) {
+    const ldr_source *replaced = NULL, *remaining = NULL, *last = NULL;
+    if (!kept)
+        return ldr_out_of_memory(error);
+    for (size_t i = 0; i < checkpoint->tensors.count; i++) {
+        const ldr_stored *tensor = &checkpoint->tensors.items[i];
+        if (tensor->piece_count == 0 || tensor->pieces->source == last)
+            continue;
+        bool same;
+        last = tensor->pieces->source;
+        LDR_TRY(is_kept(checkpoint->files, kept, last, &same, error));
+        *(same ? &remaining : &replaced) = last;
+    }
+    if (!replaced || !remaining)
+        return LDR_OK;
+    ldr_error_set(error, LDR_ERROR_MODEL,
+                  "%s mixes files of different exports: %s was replaced by one with other weights, "
+                  "and %s was not. Export the remaining ranks, with --force",
+                  checkpoint->path, ldr_path_name(replaced->path), ldr_path_name(remaining->path));
+    ldr_export_mention_kept(checkpoint, error);
+    return LDR_ERROR_MODEL;
+}
+
+ldr_status ldr_export_check_replaced(const ldr_checkpoint *checkpoint, ldr_error *error) {
+    if (checkpoint->sharding != LDR_RANKS || ldr_is_url(checkpoint->folder))
+        return LDR_OK;
+    ldr_files *files = checkpoint->files;
+    ldr_folder hidden;
+    ldr_status status = ldr_files_list_hidden(files, checkpoint->folder, &hidden, error);
+    for (size_t i = 0; status == LDR_OK && i < hidden.names.count; i++)
+        if (ldr_starts_with(hidden.names.items[i], LDR_KEPT_FOLDER))
+            status = check_against_kept(
+                checkpoint, ldr_path_join(&files->arena, checkpoint->folder, hidden.names.items[i]),
+                error);
+    free(hidden.names.items);
+    return status;
+}
+
 ldr_status ldr_require_all(const char *path, const char *thing, const bool *present, int count,
                            int base, ldr_error *error) {
     ldr_error list = {0};

@@ -20,6 +20,9 @@ ldr_status ldr_export_check_rank(const ldr_checkpoint *checkpoint, int rank, ldr
  */
 ldr_status ldr_require_all(const char *path, const char *thing, const bool *present, int count,
                            int base, ldr_error *error);
+/* Fails if separate processes are replacing the ranks of an open export, and only some have. Their
+ * fingerprints, which sample the weights, may not show that. */
+ldr_status ldr_export_check_replaced(const ldr_checkpoint *checkpoint, ldr_error *error);
 /* Empties the list of tensors, so that they can be added anew. */
 void ldr_forget_tensors(ldr_checkpoint *checkpoint);
 

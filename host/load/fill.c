@@ -1,5 +1,6 @@
 #include "host/load/fill.h"
 
+#include "host/checkpoint/repeats.h"
 #include "host/plan/coverage.h"
 #include "host/storage/network.h"
 
@@ -14,6 +15,7 @@ ldr_status ldr_fill_init(ldr_fill *fill, const ldr_bound_outputs *bound,
                        .factors = {.binding = bound->binding}};
     const ldr_checkpoint *checkpoint = bound->binding->checkpoint;
     LDR_TRY(ldr_checkpoint_need_weights(checkpoint, error));
+    LDR_TRY(ldr_check_repeats(checkpoint, NULL, error));
     fill->overflowed = calloc(bound->outputs.count + 1, sizeof *fill->overflowed);
     if (!fill->overflowed)
         return ldr_out_of_memory(error);

@@ -2,6 +2,7 @@
 #include "host/base/checked.h"
 #include "host/base/text.h"
 #include "host/storage/handle.h"
+#include "host/storage/pins.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -28,13 +29,14 @@ static bool means_missing(int number) {
 }
 
 static ldr_entry find(ldr_files *files, const char *path) {
-    (void)files;
+    ldr_place place = ldr_place_of(files, path);
     struct stat facts;
-    if (stat(path, &facts) == 0)
+    if (fstatat(place.folder, place.path, &facts, 0) == 0)
         return S_ISDIR(facts.st_mode) ? LDR_ENTRY_FOLDER : LDR_ENTRY_OTHER;
     if (!means_missing(errno))
         return LDR_ENTRY_OTHER;
-    return lstat(path, &facts) == 0 ? LDR_ENTRY_DANGLING : LDR_ENTRY_NONE;
+    return fstatat(place.folder, place.path, &facts, AT_SYMLINK_NOFOLLOW) == 0 ? LDR_ENTRY_DANGLING
+                                                                               : LDR_ENTRY_NONE;
 }
 
 static ldr_status listing_failure(const char *path, int number, ldr_error *error) {
@@ -59,11 +61,29 @@ static ldr_status read_names(ldr_arena *arena, DIR *listing, ldr_folder *folder,
     }
 }
 
+/* NULL, with errno, if it fails. */
+static DIR *open_listing(ldr_place place) {
+    int descriptor = openat(place.folder, place.path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor < 0)
+        return NULL;
+    DIR *listing = fdopendir(descriptor);
+    if (!listing) {
+        close(descriptor);
+        errno = ENOMEM;
+    }
+    return listing;
+}
+
 static ldr_status list(ldr_files *files, ldr_folder *folder, ldr_error *error) {
-    DIR *listing = opendir(folder->path);
+    DIR *listing = open_listing(ldr_place_of(files, folder->path));
     if (!listing)
         return listing_failure(folder->path, errno, error);
     ldr_status status = read_names(&files->arena, listing, folder, error);
+    /* A folder that was deleted after it was pinned would pass for an empty one. */
+    struct stat facts;
+    if (status == LDR_OK && folder->names.count == 0 && fstat(dirfd(listing), &facts) == 0 &&
+        facts.st_nlink == 0)
+        status = listing_failure(folder->path, ENOENT, error);
     closedir(listing);
     return status;
 }
@@ -136,9 +156,9 @@ static ldr_status adopt_file(ldr_files *files, ldr_source *source, int descripto
 /* Without O_NONBLOCK, opening a pipe would wait for a writer. With it, a regular file that another
  * process has leased, as Samba and the NFS server do, gives EWOULDBLOCK. That one is waited for:
  * the kernel has asked for the lease, and takes it after lease-break-time. */
-static int open_for_reading(const char *path) {
+static int open_for_reading(ldr_place place) {
     for (int mode = O_NONBLOCK;;) {
-        int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NOCTTY | mode);
+        int descriptor = openat(place.folder, place.path, O_RDONLY | O_CLOEXEC | O_NOCTTY | mode);
         if (descriptor < 0 && errno == EWOULDBLOCK && mode == O_NONBLOCK)
             mode = 0;
         else if (descriptor >= 0 || errno != EINTR)
@@ -147,7 +167,7 @@ static int open_for_reading(const char *path) {
 }
 
 static ldr_status open_file(ldr_files *files, ldr_source *source, ldr_error *error) {
-    int descriptor = open_for_reading(source->path);
+    int descriptor = open_for_reading(ldr_place_of(files, source->path));
     if (descriptor < 0)
         return open_failure(source->path, errno, error);
     ldr_status status = adopt_file(files, source, descriptor, error);

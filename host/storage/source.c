@@ -1,4 +1,5 @@
 #include "host/base/text.h"
+#include "host/storage/pins.h"
 #include "host/storage/stamp.h"
 #include "host/storage/store.h"
 
@@ -19,6 +20,8 @@ ldr_files ldr_files_beside(const ldr_files *files) {
                        .stamp = files->stamp,
                        .cache = files->cache,
                        .parent = files,
+                       .pins = files->pins,
+                       .borrowed_pins = files->pins,
                        .remote = ldr_remote_to_share(files)};
 }
 
@@ -141,10 +144,13 @@ void ldr_files_close(ldr_files *files) {
         if (files->sources.items[i]->store->close)
             files->sources.items[i]->store->close(files->sources.items[i]);
     ldr_remote_close(files);
+    ldr_files_unpin(files);
     free(files->sources.items);
     ldr_arena_free(&files->arena);
-    *files =
-        (ldr_files){.roots = files->roots, .root_count = files->root_count, .cache = files->cache};
+    *files = (ldr_files){.roots = files->roots,
+                         .root_count = files->root_count,
+                         .stamp = files->stamp,
+                         .cache = files->cache};
 }
 
 ldr_status ldr_source_check_range(const ldr_source *source, uint64_t offset, uint64_t length,

@@ -38,8 +38,9 @@ typedef struct ldr_files {
      * numbers from 0 up, with that many digits. */
     const char *const *usual_names;
     LDR_LIST(ldr_source *) sources;
-    const struct ldr_files *parent; /* these two are private to storage/ */
+    const struct ldr_files *parent; /* these are private to storage/ */
     struct ldr_remote *remote;
+    const struct ldr_pin *pins, *borrowed_pins; /* the latest first */
     ldr_arena arena;
 } ldr_files;
 

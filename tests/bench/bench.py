@@ -2,6 +2,7 @@
 
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import models
 from harness import (
@@ -111,5 +112,36 @@ def resplitting(verdicts: Verdicts) -> None:
         )
 
 
+def checksums(verdicts: Verdicts) -> None:
+    print("A load with checksums over one without, cached, medians of 15")
+    with tempfile.TemporaryDirectory(dir=models.CACHE) as folder:
+        native("export", models.generated(), layout="hf", out=folder)
+        for name, model in (("an export", Path(folder)), ("a zip", models.pickled())):
+            for how, options in (("as stored", {"layout": "hf"}), ("fused fp16", FUSED)):
+                jobs = {
+                    mode: our_load(model, checksums=mode, **options) for mode in ("auto", "none")
+                }
+                checked, unchecked = alternate(jobs, 15, cold=False).values()
+                what = f"{name}, {how}, in {checked.median:.3f} s"
+                verdicts.at_most(what, checked.over(unchecked), 1.2)
+
+
+def exporting(verdicts: Verdicts) -> None:
+    print("What an export of one 70B layer reads over what it writes, by /proc/self/io")
+    with tempfile.TemporaryDirectory(dir=models.CACHE) as folder:
+
+        def measure(what: str, model: Path, out: str, **options: object) -> None:
+            done = native("export", model, out=f"{folder}/{out}", force="true", **options)
+            written = sum(file.stat().st_size for file in Path(folder, out).iterdir())
+            verdicts.at_most(f"{what}, in {done.seconds:.1f} s", done.read_bytes / written, 2)
+
+        measure("fused", models.generated("llama-70b-layer"), "out")
+        measure("fused, tp 4", models.generated("llama-70b-layer"), "out", tp=4)
+        measure("hf, tp 4", models.generated("llama-70b-layer"), "out", layout="hf", tp=4)
+        measure("hf, from that export", Path(folder, "out"), "whole", layout="hf")
+        measure("fused, from that export", Path(folder, "whole"), "out")
+
+
 if __name__ == "__main__":
-    run_sections({f.__name__: f for f in (planning, opening, formats, peft, ranks, resplitting)})
+    sections = (planning, opening, formats, peft, ranks, resplitting, checksums, exporting)
+    run_sections({f.__name__: f for f in sections})

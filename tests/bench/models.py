@@ -18,6 +18,7 @@ SHAPES = {
     "llama-1b": "",
     "llama-tiny": "layers=1 hidden=64 heads=2 kv_heads=1 head_dim=32 ffn=64 vocab=64",
     "llama-1gib-tensor": "layers=1 hidden=8192 heads=8 kv_heads=4 ffn=65536 vocab=1000",
+    "llama-70b-layer": "layers=1 hidden=8192 heads=64 kv_heads=8 head_dim=128 ffn=28672 vocab=64",
     "llama-1.3gb": "layers=2 hidden=4096 kv_heads=32 head_dim=128 ffn=11008",
     "llama-13gb": "layers=31 hidden=4096 kv_heads=32 head_dim=128 ffn=11008",
 }
