@@ -145,7 +145,7 @@ def plain_read(file: Path, cold: bool) -> Contestant:
     """The fastest of several ways to read the file into fresh memory."""
     choices = [("buffered", CORES, 2), ("buffered", CORES, 16), ("buffered", MANY, 4)]
     if cold:
-        choices = [choices[-1], ("direct", 4, 16), ("direct", MANY, 4), ("direct", 32, 8)]
+        choices = [choices[-1], ("direct", MANY, 4), ("direct", 32, 8)]
     reads = (
         Contestant(partial(native, "read", file, *c), file, "{}, {} threads, {} MiB".format(*c))
         for c in choices
