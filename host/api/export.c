@@ -71,6 +71,7 @@ static ldr_status run_export(const ldr_model *model, ldr_export_job *job, ldr_ar
     LDR_TRY(ldr_model_fingerprint(model, &job->fingerprint, error));
     json_t *written;
     ldr_pipeline_begin_bands(out->fill.pipeline);
+    ldr_pipeline_spool_in(out->fill.pipeline, job->out);
     LDR_TRY(ldr_export_write(job, &written, error));
     ldr_report_set(report, "files", written);
     ldr_report_add_run(report, &out->fill, (ldr_phase_times){.open = model->open_seconds});

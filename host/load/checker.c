@@ -176,7 +176,8 @@ bool ldr_checker_claim(ldr_checker *self, const ldr_transfers *transfers, ldr_ch
     for (size_t first = 0, end = 0; first < transfers->count; first = end) {
         while (end < transfers->count && items[end].source == items[first].source)
             end++;
-        if (!claim_source(self, items + first, end - first, checks))
+        if (!items[first].source->is_spool &&
+            !claim_source(self, items + first, end - first, checks))
             return false;
     }
     return true;

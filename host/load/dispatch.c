@@ -124,10 +124,12 @@ static bool reads_directly(dispatcher *self, const ldr_chunk *chunk) {
     ldr_io_mode io = self->pipeline->options.io;
     while (self->sources.items[self->source_at].source != chunk->source)
         self->source_at++;
+    if (chunk->source->is_spool)
+        return false;
     if (io != LDR_IO_AUTO)
         return io == LDR_IO_DIRECT && ldr_source_is_file(chunk->source);
     /* Of a sparse chunk, another rank or band wants the rest, and the page cache keeps that. */
-    return self->sources.items[self->source_at].cold && ldr_chunk_is_dense(chunk);
+    return self->sources.items[self->source_at].cold && ldr_is_dense(chunk->wanted, chunk->length);
 }
 
 /* Keeps the first failure. */

@@ -3,6 +3,7 @@
 #define LDR_LOAD_DISPATCH_H
 
 #include "host/device/ring.h"
+#include "host/load/spool.h"
 #include "host/load/worker.h"
 
 /* Slots beyond the threads, so that a worker need not wait for the upload that it just queued. */
@@ -17,6 +18,7 @@ struct ldr_pipeline {
     ldr_uploader *uploader; /* made by the first run that has a GPU target */
     ldr_checker *checker;
     int band_depth; /* see ldr_pipeline_begin_bands */
+    ldr_spool spool;
     ldr_profile profile;
 };
 

@@ -165,6 +165,7 @@ static ldr_status run_wave(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr
 
 ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ldr_target *targets,
                             size_t target_count, ldr_progress *progress, ldr_error *error) {
+    LDR_TRY(ldr_spool_transfers(&pipeline->spool, pipeline, transfers, progress, error));
     LDR_TRY(ldr_run_with_scales(run_wave, pipeline->options.scale_bytes, pipeline, transfers,
                                 targets, target_count, progress, error));
     return pipeline->band_depth > 0 ? LDR_OK : ldr_dispatch_last_checks(pipeline, progress, error);
@@ -172,6 +173,10 @@ ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ld
 
 void ldr_pipeline_begin_bands(ldr_pipeline *pipeline) {
     pipeline->band_depth++;
+}
+
+void ldr_pipeline_spool_in(ldr_pipeline *pipeline, const char *place) {
+    pipeline->spool.place = place;
 }
 
 ldr_status ldr_pipeline_end_bands(ldr_pipeline *pipeline, ldr_progress *progress,
@@ -202,6 +207,7 @@ void ldr_pipeline_free(ldr_pipeline *pipeline) {
         return;
     if (pipeline->uploader)
         ldr_uploader_free(pipeline->uploader);
+    ldr_spool_free(&pipeline->spool);
     ldr_checker_free(pipeline->checker);
     ldr_ring_give_back(&pipeline->ring);
     free(pipeline);

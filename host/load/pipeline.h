@@ -48,6 +48,8 @@ ldr_status ldr_pipeline_run(ldr_pipeline *pipeline, ldr_transfers *transfers, ld
  * right only at the end. They may nest. */
 void ldr_pipeline_begin_bands(ldr_pipeline *pipeline);
 ldr_status ldr_pipeline_end_bands(ldr_pipeline *pipeline, ldr_progress *progress, ldr_error *error);
+/* Lets bands keep remote tensors on disk there; see spool.h. */
+void ldr_pipeline_spool_in(ldr_pipeline *pipeline, const char *place);
 /* Has all digests of a source checked, even those that no transfer touches. */
 ldr_status ldr_pipeline_check_whole(ldr_pipeline *pipeline, const ldr_source *source,
                                     ldr_error *error);

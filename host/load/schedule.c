@@ -189,8 +189,9 @@ static bool take_rows(ldr_schedule *schedule, uint64_t cut, ldr_chunk *chunk) {
     /* Each band of a transposed tensor wants a few columns of every row. To read through them would
      * read the tensor once for each band. */
     uint64_t cost = chunk->wanted + reads * chunk->source->request_cost;
-    chunk->gather = schedule->banded ? cost < chunk->length && !ldr_chunk_is_dense(chunk)
-                                     : cost * GATHER_SAVING < chunk->length;
+    chunk->gather = schedule->banded
+                        ? cost < chunk->length && !ldr_is_dense(chunk->wanted, chunk->length)
+                        : cost * GATHER_SAVING < chunk->length;
     return true;
 }
 

@@ -37,8 +37,9 @@ typedef struct ldr_chunk {
     ldr_checks checks;    /* within the range; each byte of a check is in one chunk */
 } ldr_chunk;
 
-static inline bool ldr_chunk_is_dense(const ldr_chunk *chunk) {
-    return chunk->wanted * 4 > chunk->length * 3;
+/* Whether a range is worth reading through for the part of it that is wanted. */
+static inline bool ldr_is_dense(uint64_t wanted, uint64_t length) {
+    return wanted * 4 > length * 3;
 }
 
 /* By source, then by offset. */

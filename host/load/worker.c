@@ -31,7 +31,7 @@ static ldr_status read_buffered(ldr_worker *worker, uint64_t offset, void *buffe
                                 ldr_error *error) {
     const ldr_source *source = worker->chunk->source;
     LDR_TRY(ldr_reader_read(&worker->reader, source, offset, buffer, length, error));
-    if (ldr_source_is_remote(source) || ldr_source_is_file(source))
+    if (ldr_source_is_remote(source) || (ldr_source_is_file(source) && !source->is_spool))
         worker->profile.bytes[LDR_PHASE_READ] += length;
     return LDR_OK;
 }

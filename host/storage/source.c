@@ -164,7 +164,9 @@ ldr_status ldr_source_check_range(const ldr_source *source, uint64_t offset, uin
 }
 
 ldr_status ldr_source_check_unchanged(const ldr_source *source, ldr_error *error) {
-    return source->store->check_unchanged ? source->store->check_unchanged(source, error) : LDR_OK;
+    return source->store->check_unchanged && !source->is_spool
+               ? source->store->check_unchanged(source, error)
+               : LDR_OK;
 }
 
 ldr_status ldr_source_read(const ldr_source *source, uint64_t offset, void *buffer, size_t length,

@@ -197,7 +197,7 @@ ldr_status ldr_staging_create(ldr_staging *staging, ldr_error *error) {
     return LDR_OK;
 }
 
-static bool write_all(int descriptor, uint64_t offset, const char *bytes, size_t size) {
+bool ldr_write_all(int descriptor, uint64_t offset, const char *bytes, size_t size) {
     for (size_t done = 0; done < size;) {
         ssize_t count = pwrite(descriptor, bytes + done, size - done, (off_t)(offset + done));
         if (count == 0)
@@ -206,9 +206,6 @@ static bool write_all(int descriptor, uint64_t offset, const char *bytes, size_t
             return false;
         done += count > 0 ? (size_t)count : 0;
     }
-    /* The disk works while the next band is read, which leaves little for the flush. */
-    if (size >= WRITE_BEHIND_BYTES)
-        sync_file_range(descriptor, (off_t)offset, (off_t)size, SYNC_FILE_RANGE_WRITE);
     return true;
 }
 
@@ -216,7 +213,10 @@ ldr_status ldr_staging_write(const ldr_staging *staging, size_t file, uint64_t o
                              const void *bytes, size_t size, ldr_error *error) {
     const ldr_staged *staged = &staging->files.items[file];
     int descriptor = acquire(staged);
-    bool written = descriptor >= 0 && write_all(descriptor, offset, bytes, size);
+    bool written = descriptor >= 0 && ldr_write_all(descriptor, offset, bytes, size);
+    /* The disk works while the next band is read, which leaves little for the flush. */
+    if (written && size >= WRITE_BEHIND_BYTES)
+        sync_file_range(descriptor, (off_t)offset, (off_t)size, SYNC_FILE_RANGE_WRITE);
     return release(staged, descriptor, written, error);
 }
 

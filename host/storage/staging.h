@@ -45,6 +45,8 @@ int ldr_folder_open(const char *path);
 int ldr_folder_lock(const char *folder);
 /* Waits until the folder's names are on the disk. If it fails, errno says why. */
 bool ldr_folder_flush(int folder);
+/* If it fails, errno says why. */
+bool ldr_write_all(int descriptor, uint64_t offset, const char *bytes, size_t size);
 /* Fails with errno as the reason that `path` could not be written. */
 ldr_status ldr_write_failure(const char *path, ldr_error *error);
 

@@ -4,6 +4,7 @@
 #include "tests/support/loading.h"
 #include "tests/support/model.h"
 #include "tests/support/pickles.h"
+#include "tests/support/remote.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -192,6 +193,23 @@ START_TEST(a_blob_of_the_hub_is_checked_against_its_name) {
 }
 END_TEST
 
+START_TEST(remote_files_are_checked_like_local_ones) {
+    const origin *server = start_services(NULL);
+    ck_assert(write_model("model", &SMALL_MODEL));
+    export_to("model", "", "m");
+    torch_writer writer = {0};
+    pickle_matrix(&writer, 30, 20, NULL);
+    save_torch(&writer, "m/weights.pt", 0);
+    const char *export = url_of(server, _i, "m"), *zip = url_of(server, _i, "m/weights.pt");
+    ck_assert_int_eq(reported(export, "", "bytes_checked"), reported("m", "", "bytes"));
+    ck_assert_int_eq(reported(zip, "layout=raw", "bytes_checked"), 2400);
+    damage("m", "lm_head", 7);
+    damage("m/weights.pt", "tensor", 7);
+    assert_refused(export, "", "checksum of lm_head");
+    assert_refused(zip, "layout=raw", "CRC checksum");
+}
+END_TEST
+
 START_TEST(an_unfinished_download_is_warned_of) {
     ck_assert(write_model("model", &SMALL_MODEL));
     ck_assert_str_eq(run_command("loader model --device cpu").err, "");
@@ -225,5 +243,6 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, the_config_file_of_an_export_stays_editable);
     tcase_add_loop_test(tests, a_zip_is_checked_unless_it_has_no_crc, 0, 2);
     tcase_add_loop_test(tests, a_blob_of_the_hub_is_checked_against_its_name, 0, 2);
+    tcase_add_loop_test(tests, remote_files_are_checked_like_local_ones, 0, URL_KINDS);
     tcase_add_loop_test(tests, an_unfinished_download_is_warned_of, 0, 2);
 }

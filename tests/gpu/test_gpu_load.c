@@ -112,6 +112,28 @@ START_TEST(the_local_rank_picks_the_gpu) {
 }
 END_TEST
 
+START_TEST(checksums_are_checked_on_the_way_to_a_gpu) {
+    ldr_plan *plan;
+    ldr_weights *weights;
+    use_gpus("256MiB");
+    export_to("model", "layout=hf", "out");
+    assert_ok(try_plan("out", "device=cuda dtype=fp16", &plan));
+    assert_ok(ldr_load(plan, NULL, NULL, &weights, &test_error));
+    const ldr_info *report = ldr_weights_info(weights);
+    ck_assert_int_eq(ldr_info_int(report, "bytes_checked", 0), ldr_info_int(report, "bytes", -1));
+    ck_assert_int_eq(check_weights(weights, "dtype=fp16") & ON_HOST, 0);
+    ldr_weights_free(weights);
+    ldr_plan_free(plan);
+    size_t size;
+    char *bytes = read_file("out/model.safetensors", &size);
+    bytes[size / 2] ^= 1;
+    write_bytes("out/model.safetensors", bytes, size);
+    assert_ok(try_plan("out", "device=cuda", &plan));
+    assert_fails(ldr_load(plan, NULL, NULL, &weights, &test_error), LDR_ERROR_MODEL, "checksum");
+    ldr_plan_free(plan);
+}
+END_TEST
+
 START_TEST(an_overflow_on_a_gpu_names_the_tensor) {
     static const float values[] = {1, 70000};
     const test_tensor tensors[] = {{"fine", LDR_F32, 1, {1}, values},
@@ -203,6 +225,7 @@ END_TEST
 void add_tests(TCase *tests) {
     tcase_add_checked_fixture(tests, write_checkpoint, NULL);
     tcase_add_loop_test(tests, a_load_has_the_bits_of_the_host_load, 0, 2);
+    tcase_add_test(tests, checksums_are_checked_on_the_way_to_a_gpu);
     tcase_add_test(tests, an_overflow_on_a_gpu_names_the_tensor);
     tcase_add_test(tests, the_callers_gpu_memory_is_filled);
     tcase_add_test(tests, attached_weights_survive_a_killed_server);

@@ -1,6 +1,8 @@
 /* Digests in the pipeline, against zlib's CRC and one-shot XXH3. */
 #include "host/load/bands.h"
 #include "host/load/pipeline.h"
+#include "host/storage/network.h"
+#include "tests/support/remote.h"
 #include "tests/support/support.h"
 
 #include <stdlib.h>
@@ -29,7 +31,7 @@ static void close_content(void) {
     free(memory);
 }
 
-static ldr_digest digest_of(ldr_digest_kind kind, uint64_t offset, uint64_t length) {
+static ldr_digest digest_over(ldr_digest_kind kind, uint64_t offset, uint64_t length) {
     return (ldr_digest){source,
                         "part",
                         offset,
@@ -86,9 +88,9 @@ START_TEST(a_touched_digest_is_checked_however_it_is_cut) {
             int64_t start = random_between(&seed, 0, 1) * random_between(&seed, 0, length - 1);
             int64_t step = random_between(&seed, 1, length - start);
             int64_t width = random_between(&seed, 0, 1) ? step : random_between(&seed, 1, step);
-            digests[i] =
-                digest_of(random_between(&seed, 0, 2) ? LDR_DIGEST_ZIP_CRC : LDR_DIGEST_TENSOR_XXH3,
-                          offset, (uint64_t)length);
+            digests[i] = digest_over(random_between(&seed, 0, 2) ? LDR_DIGEST_ZIP_CRC
+                                                                 : LDR_DIGEST_TENSOR_XXH3,
+                                     offset, (uint64_t)length);
             transfers[i] = rows_of(offset + (uint64_t)start, (length - start) / step, width, step);
             offset += (uint64_t)length;
             total += (uint64_t)length;
@@ -117,7 +119,7 @@ END_TEST
 
 START_TEST(a_share_of_a_large_digest_is_completed_only_on_request) {
     open_content(1);
-    ldr_digest digest = digest_of(LDR_DIGEST_ZIP_CRC, 0, FILE_BYTES);
+    ldr_digest digest = digest_over(LDR_DIGEST_ZIP_CRC, 0, FILE_BYTES);
     ldr_checksum_mode mode = _i < 3 ? LDR_CHECKSUMS_AUTO : LDR_CHECKSUMS_ALL;
     ldr_pipeline *pipeline = new_pipeline((ldr_pipeline_options){.checksums = mode}, &digest, 1);
     ldr_transfer third = rows_of((uint64_t)(_i % 3) * FILE_BYTES / 3, FILE_BYTES / 3, 1, 1);
@@ -133,7 +135,7 @@ START_TEST(bands_share_a_digest_in_any_order) {
     open_content(2);
     bool backwards = _i & 1;
     ldr_digest digest =
-        digest_of(_i & 2 ? LDR_DIGEST_TENSOR_XXH3 : LDR_DIGEST_ZIP_CRC, 0, FILE_BYTES);
+        digest_over(_i & 2 ? LDR_DIGEST_TENSOR_XXH3 : LDR_DIGEST_ZIP_CRC, 0, FILE_BYTES);
     ldr_pipeline *pipeline = new_pipeline((ldr_pipeline_options){0}, &digest, 1);
     ldr_pipeline_begin_bands(pipeline);
     for (uint64_t i = 0; i < 3; i++) {
@@ -153,7 +155,7 @@ END_TEST
 START_TEST(bands_of_columns_do_not_read_each_other) {
     enum { ROW_BYTES = 16384, BANDS = 8, WIDTH = ROW_BYTES / BANDS };
     open_content(3);
-    ldr_digest digest = digest_of(LDR_DIGEST_ZIP_CRC, 0, FILE_BYTES);
+    ldr_digest digest = digest_over(LDR_DIGEST_ZIP_CRC, 0, FILE_BYTES);
     ldr_pipeline *pipeline = new_pipeline((ldr_pipeline_options){0}, &digest, (size_t)_i);
     ldr_pipeline_begin_bands(pipeline);
     for (uint64_t i = 0; i < BANDS; i++) {
@@ -165,6 +167,34 @@ START_TEST(bands_of_columns_do_not_read_each_other) {
     ck_assert_uint_eq(ldr_pipeline_checked(pipeline).bytes, (uint64_t)_i * FILE_BYTES);
     ck_assert_uint_eq(ldr_pipeline_bytes_read(pipeline),
                       FILE_BYTES + (uint64_t)_i * (FILE_BYTES - FILE_BYTES / BANDS));
+    ldr_pipeline_free(pipeline);
+    close_content();
+}
+END_TEST
+
+START_TEST(bands_of_columns_fetch_a_remote_tensor_once) {
+    enum { ROW_BYTES = 16384, BANDS = 8, WIDTH = ROW_BYTES / BANDS, HALF = FILE_BYTES / 2 };
+    const origin *server = start_services(NULL);
+    const char *url;
+    open_content(4);
+    assert_ok(ldr_files_locate(&files, url_of(server, BY_HTTP, "file"), NULL, &url, &test_error));
+    assert_ok(ldr_files_open(&files, url, &source, &test_error));
+    ldr_digest digest = digest_over(LDR_DIGEST_ZIP_CRC, 0, FILE_BYTES);
+    ldr_pipeline *pipeline = new_pipeline((ldr_pipeline_options){0}, &digest, 1);
+    write_text("out/other", "");
+    ldr_pipeline_spool_in(pipeline, _i ? "out" : "out/prefix");
+    ldr_pipeline_begin_bands(pipeline);
+    for (uint64_t i = 0; i < (uint64_t)2 * BANDS; i++) {
+        ldr_transfer band =
+            rows_of(i / BANDS * HALF + i % BANDS * WIDTH, HALF / ROW_BYTES, WIDTH, ROW_BYTES);
+        assert_ok(run(pipeline, &band, 1));
+    }
+    ck_assert_str_eq(run_command("ls -A out").out, "other\n");
+    assert_ok(ldr_pipeline_end_bands(pipeline, NULL, &test_error));
+    ck_assert(memcmp(memory, content, FILE_BYTES) == 0);
+    ck_assert_uint_eq(ldr_pipeline_checked(pipeline).bytes, FILE_BYTES);
+    ck_assert_uint_le(ldr_pipeline_bytes_read(pipeline), FILE_BYTES + 2 * ROW_BYTES);
+    ck_assert_uint_lt(server->sent, FILE_BYTES + FILE_BYTES / 10);
     ldr_pipeline_free(pipeline);
     close_content();
 }
@@ -211,5 +241,6 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, a_share_of_a_large_digest_is_completed_only_on_request, 0, 6);
     tcase_add_loop_test(tests, bands_share_a_digest_in_any_order, 0, 4);
     tcase_add_loop_test(tests, bands_of_columns_do_not_read_each_other, 0, 2);
+    tcase_add_loop_test(tests, bands_of_columns_fetch_a_remote_tensor_once, 0, 2);
     tcase_add_test(tests, tensors_are_cut_into_bands_at_their_units);
 }
