@@ -38,7 +38,8 @@ static void close_file(void) {
 }
 
 static void add_transfer(job *work, const ldr_source *source, uint64_t offset, ldr_copy copy) {
-    work->transfers[work->count] = (ldr_transfer){source, offset, work->count, 0, copy};
+    work->transfers[work->count] = (ldr_transfer){
+        .source = source, .source_offset = offset, .target = work->count, .copy = copy};
     work->count++;
 }
 
@@ -222,15 +223,13 @@ START_TEST(any_driver_call_may_fail) {
     static const float factors[24] = {1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17};
     simulate_gpus("64MiB,64MiB");
     job work = {.options = {.threads = 1, .ring_bytes = 1, .chunk_bytes = 4096}, .shareable = true};
-    ldr_copy merging = {NULL,
-                        NULL,
-                        8,
-                        8,
-                        {8, 1},
-                        {1, 8},
-                        LDR_ELEMENT_BF16,
-                        LDR_ELEMENT_F16,
-                        {2, factors, factors, 9, 8, factors, NULL, 0.5F}};
+    ldr_copy merging = {.rows = 8,
+                        .columns = 8,
+                        .source_strides = {8, 1},
+                        .destination_strides = {1, 8},
+                        .source_type = LDR_ELEMENT_BF16,
+                        .destination_type = LDR_ELEMENT_F16,
+                        .update = {2, factors, factors, 9, 8, factors, NULL, 0.5F}};
     add_transfer(&work, file, 1, merging);
     add_transfer(&work, file, 0, column_of_bytes(20000));
     add_transfer(&work, file, 0, column_of_bytes(100));

@@ -37,7 +37,7 @@ static ldr_transfer bytes_of(const ldr_source *source, uint64_t offset, int64_t 
     ldr_copy copy = {.rows = 1, .columns = count};
     copy.source_strides = copy.destination_strides = (ldr_strides){count, 1};
     copy.source_type = copy.destination_type = LDR_ELEMENT_BITS8;
-    return (ldr_transfer){source, offset, 0, 0, copy};
+    return (ldr_transfer){.source = source, .source_offset = offset, .copy = copy};
 }
 
 /* Runs one transfer into one target, and keeps the profile. */
@@ -77,7 +77,8 @@ static int64_t figure(const char *path) {
 }
 
 static ldr_transfer random_transfer(uint64_t *seed, const ldr_source *memory, size_t target) {
-    ldr_transfer transfer = {random_between(seed, 0, 4) ? file : memory, 0, target, 0, {0}};
+    ldr_transfer transfer = {.source = random_between(seed, 0, 4) ? file : memory,
+                             .target = target};
     ldr_copy *copy = &transfer.copy;
     *copy = random_copy(seed, 90);
     if (random_between(seed, 0, 9) == 0)
@@ -174,19 +175,20 @@ START_TEST(large_neighbours_match_the_reference_in_private_and_shared_memory) {
     ldr_transfers transfers = {0};
     for (size_t i = 0; i < TENSORS; offset += targets[i++].bytes) {
         const ldr_strides rows = {COLUMNS, 1}, columns = {1, heights[i]};
-        ldr_copy copy = {stored + offset,
-                         expected + offset,
-                         heights[i],
-                         COLUMNS,
-                         rows,
-                         i % 2 ? rows : columns,
-                         LDR_ELEMENT_F16,
-                         i == 3 ? LDR_ELEMENT_F16 : LDR_ELEMENT_BF16,
-                         {0}};
+        ldr_copy copy = {.source = stored + offset,
+                         .destination = expected + offset,
+                         .rows = heights[i],
+                         .columns = COLUMNS,
+                         .source_strides = rows,
+                         .destination_strides = i % 2 ? rows : columns,
+                         .source_type = LDR_ELEMENT_F16,
+                         .destination_type = i == 3 ? LDR_ELEMENT_F16 : LDR_ELEMENT_BF16};
         ldr_copy_reference(&copy);
         targets[i] = (ldr_target){(char *)block.data + offset, ldr_bytes_written(&copy), LDR_HOST,
                                   .shared = _i};
-        ck_assert(LDR_PUSH(&transfers, (ldr_transfer){source, offset, i, 0, copy}));
+        ck_assert(LDR_PUSH(
+            &transfers,
+            (ldr_transfer){.source = source, .source_offset = offset, .target = i, .copy = copy}));
     }
     ldr_pipeline *pipeline;
     assert_ok(ldr_pipeline_new(&(ldr_pipeline_options){.threads = 4}, &pipeline, &test_error));
@@ -220,9 +222,14 @@ START_TEST(a_tensor_over_2_gib_at_an_offset_past_4_gib) {
     const ldr_strides stored = {columns, 1}, layouts[] = {stored, {1, rows}};
     for (size_t i = 0; i < LDR_COUNT(layouts); i++) {
         ldr_strides wanted = layouts[i];
-        ldr_copy copy = {
-            NULL, NULL, rows, columns, stored, wanted, LDR_ELEMENT_F16, LDR_ELEMENT_F16, {0}};
-        assert_ok(run_one((ldr_pipeline_options){0}, (ldr_transfer){sparse, offset, 0, 0, copy},
+        ldr_copy copy = {.rows = rows,
+                         .columns = columns,
+                         .source_strides = stored,
+                         .destination_strides = wanted,
+                         .source_type = LDR_ELEMENT_F16,
+                         .destination_type = LDR_ELEMENT_F16};
+        assert_ok(run_one((ldr_pipeline_options){0},
+                          (ldr_transfer){.source = sparse, .source_offset = offset, .copy = copy},
                           (ldr_target){.data = block.data, .bytes = bytes, .device = LDR_HOST},
                           NULL));
         for (int64_t row = rows - 1; row >= 0; row -= 4096) {

@@ -14,9 +14,14 @@ typedef struct totals {
 /* A block of a bf16 matrix that is `pitch` wide, transposed into its target. */
 static void add_block(ldr_transfers *transfers, uint64_t offset, int64_t rows, int64_t columns,
                       int64_t pitch) {
-    ldr_copy copy = {
-        NULL, NULL, rows, columns, {pitch, 1}, {1, rows}, LDR_ELEMENT_BF16, LDR_ELEMENT_BF16, {0}};
-    if (!LDR_PUSH(transfers, (ldr_transfer){sources, offset, 0, 0, copy}))
+    ldr_copy copy = {.rows = rows,
+                     .columns = columns,
+                     .source_strides = {pitch, 1},
+                     .destination_strides = {1, rows},
+                     .source_type = LDR_ELEMENT_BF16,
+                     .destination_type = LDR_ELEMENT_BF16};
+    if (!LDR_PUSH(transfers,
+                  (ldr_transfer){.source = sources, .source_offset = offset, .copy = copy}))
         abort();
 }
 
@@ -62,7 +67,7 @@ START_TEST(chunks_hold_every_element_once) {
         memset(expected, 0, sizeof expected);
         memset(actual, 0, sizeof actual);
         for (size_t i = 0; i < TRANSFERS; i++) {
-            ldr_transfer transfer = {&sources[random_between(&seed, 0, 1)], 0, i, 0, {0}};
+            ldr_transfer transfer = {.source = &sources[random_between(&seed, 0, 1)], .target = i};
             transfer.source_offset = (uint64_t)random_between(&seed, 0, round % 2 ? 99 : 30000);
             transfer.copy = random_copy(&seed, SIDE);
             trace(&transfer, expected[i]);
