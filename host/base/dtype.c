@@ -76,6 +76,9 @@ ldr_extent ldr_matrix_extent(ldr_dtype dtype, const int64_t *shape, int ndim) {
     for (int i = 0; i < ndim; i++)
         elements *= shape[i];
     const ldr_dtype_info *info = &dtypes[dtype];
+    if (info->codec && elements > 0)
+        return (ldr_extent){elements / shape[ndim - 1],
+                            shape[ndim - 1] / info->block_elements * info->block_bytes};
     if (ndim < 2 || elements == 0 || info->block_elements > 1)
         return (ldr_extent){info->block_elements > 1
                                 ? elements / info->block_elements * info->block_bytes

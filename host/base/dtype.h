@@ -61,7 +61,8 @@ static inline bool ldr_dtype_castable(ldr_dtype dtype) {
 bool ldr_shape_bytes(ldr_dtype dtype, const int64_t *shape, int ndim, uint64_t *bytes);
 
 /* Plans see every tensor as a matrix: its last axis is the columns, and the others are the rows.
- * A vector or a scalar is one column, and so are the bytes of a packed type. */
+ * A vector or a scalar is one column, and so are the bytes of a packed type. For ggml's blocks,
+ * the columns are a row's bytes. */
 typedef struct ldr_extent {
     int64_t rows, columns;
 } ldr_extent;

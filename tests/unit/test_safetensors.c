@@ -47,7 +47,7 @@ START_TEST(reads_every_dtype) {
                   {"U16", 16},    {"F16", 16}, {"BF16", 16},       {"I32", 32},
                   {"U32", 32},    {"F32", 32}, {"C64", 64},        {"F64", 64},
                   {"I64", 64},    {"U64", 64}};
-    ck_assert_uint_eq(LDR_COUNT(dtypes), LDR_DTYPE_COUNT - 1);
+    ck_assert_uint_eq(LDR_COUNT(dtypes), LDR_Q8_0 - 1); /* ggml's blocks come last */
     for (size_t i = 0; i < LDR_COUNT(dtypes); i++) {
         write_file(text_of("{\"t\":{\"dtype\":\"%s\",\"shape\":[2,4],\"data_offsets\":[0,%zu]}}",
                            dtypes[i].name, dtypes[i].bits),
@@ -60,6 +60,23 @@ START_TEST(reads_every_dtype) {
                              ldr_element_bytes(info->element),
                          dtypes[i].bits);
     }
+}
+END_TEST
+
+static ldr_status open_bytes_as(const char *dtype) {
+    write_file(text_of("{\"t\":{\"dtype\":\"U8\",\"shape\":[3,36],\"data_offsets\":[0,108]},"
+                       "\"__metadata__\":{\"loader.dtype.t\":\"%s\"}}",
+                       dtype),
+               108);
+    return open_checkpoint("file");
+}
+
+START_TEST(metadata_gives_bytes_a_block_type) {
+    assert_ok(open_bytes_as("Q4_0"));
+    const ldr_stored *tensor = stored_named("t");
+    ck_assert(tensor->dtype == LDR_Q4_0 && tensor->shape[0] == 3 && tensor->shape[1] == 64);
+    assert_fails(open_bytes_as("Q8_0"), LDR_ERROR_MODEL, "do not fit");
+    assert_fails(open_bytes_as("IQ1_S"), LDR_ERROR_MODEL, "IQ1_S, which is unknown");
 }
 END_TEST
 
@@ -139,6 +156,7 @@ END_TEST
 void add_tests(TCase *tests) {
     tcase_add_test(tests, lists_tensors_in_the_order_of_their_bytes);
     tcase_add_test(tests, reads_every_dtype);
+    tcase_add_test(tests, metadata_gives_bytes_a_block_type);
     tcase_add_test(tests, gives_metadata_and_keeps_shards_apart);
     tcase_add_test(tests, refuses_bad_headers);
     tcase_add_test(tests, names_a_cut_at_any_byte);

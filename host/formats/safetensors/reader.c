@@ -103,7 +103,7 @@ static ldr_status add_entry(header_reader *reader, const char *name, const json_
         .shape = ldr_arena_copy(&reader->scratch, shape, json_array_size(axes), sizeof *shape),
         .shard = reader->shard,
     };
-    if (entry.tensor.dtype == LDR_DTYPE_NONE)
+    if (entry.tensor.dtype == LDR_DTYPE_NONE || ldr_dtype_of(entry.tensor.dtype)->codec)
         return ldr_fail(error, LDR_ERROR_MODEL, "%s: %s has the unknown dtype %s", path, name,
                         dtype);
     if (entry.order >= LDR_MAX_TENSORS)
@@ -229,6 +229,30 @@ static ldr_status check_tiling(header_reader *reader, ldr_error *error) {
     return LDR_OK;
 }
 
+/* Gives the bytes of ggml's blocks their dtype and shape back. */
+static ldr_status restore_blocks(header_reader *reader, ldr_stored *tensor, ldr_error *error) {
+    if (tensor->dtype != LDR_U8 || tensor->ndim == 0)
+        return LDR_OK;
+    const char *key = ldr_arena_format(&reader->scratch, LDR_KEY_DTYPE "%s", tensor->name);
+    int64_t *shape =
+        ldr_arena_copy(&reader->scratch, tensor->shape, (size_t)tensor->ndim, sizeof *shape);
+    if (!key || !shape)
+        return ldr_out_of_memory(error);
+    const char *name = ldr_json_plain_string(json_object_get(reader->metadata, key));
+    if (!name)
+        return LDR_OK;
+    const ldr_dtype_info *type = ldr_dtype_of(ldr_dtype_named(name));
+    int64_t *width = &shape[tensor->ndim - 1];
+    if (!type->codec || *width % type->block_bytes != 0)
+        return ldr_fail(error, LDR_ERROR_MODEL, "%s: the metadata gives %s the dtype %s, which %s",
+                        tensor->file, tensor->name, name,
+                        type->codec ? "its rows of bytes do not fit" : "is unknown");
+    *width = *width / type->block_bytes * type->block_elements;
+    tensor->dtype = ldr_dtype_named(name);
+    tensor->shape = shape;
+    return LDR_OK;
+}
+
 ldr_status ldr_safetensors_add(ldr_checkpoint *checkpoint, const ldr_source *source, int shard,
                                json_t **metadata, ldr_error *error) {
     header_reader reader = {.source = source, .shard = shard};
@@ -236,9 +260,12 @@ ldr_status ldr_safetensors_add(ldr_checkpoint *checkpoint, const ldr_source *sou
     if (status == LDR_OK)
         status = check_tiling(&reader, error);
     for (size_t i = 0; status == LDR_OK && i < reader.entries.count; i++) {
-        const header_entry *entry = &reader.entries.items[i];
-        status = ldr_stored_add_view(checkpoint, &entry->tensor, source,
-                                     reader.data_start + entry->begin, source->size, NULL, error);
+        header_entry *entry = &reader.entries.items[i];
+        status = restore_blocks(&reader, &entry->tensor, error);
+        if (status == LDR_OK)
+            status =
+                ldr_stored_add_view(checkpoint, &entry->tensor, source,
+                                    reader.data_start + entry->begin, source->size, NULL, error);
     }
     if (metadata)
         *metadata = status == LDR_OK && json_is_object(reader.metadata)

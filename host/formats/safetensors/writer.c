@@ -2,6 +2,7 @@
 #include "host/formats/safetensors/writer.h"
 #include "host/base/checked.h"
 #include "host/base/text.h"
+#include "host/formats/safetensors/reader.h"
 #include "host/json/hjson.h"
 
 #include <inttypes.h>
@@ -31,22 +32,43 @@ static bool append_json(ldr_characters *text, json_t *value) {
 }
 
 static bool append_entry(ldr_characters *text, const ldr_output *output, uint64_t offset) {
+    const ldr_dtype_info *type = ldr_dtype_of(output->dtype);
     bool done = append(text, ",") && append_json(text, json_string(output->name)) &&
-                append(text, ":{\"dtype\":\"") && append(text, ldr_dtype_of(output->dtype)->name) &&
+                append(text, ":{\"dtype\":\"") && append(text, type->codec ? "U8" : type->name) &&
                 append(text, "\",\"shape\":[");
-    for (int i = 0; done && i < output->ndim; i++)
-        done = append_number(text, i ? "," : "", (uint64_t)output->shape[i]);
+    for (int i = 0; done && i < output->ndim; i++) {
+        uint64_t size = (uint64_t)output->shape[i];
+        if (type->codec && i == output->ndim - 1)
+            size = size / type->block_elements * type->block_bytes;
+        done = append_number(text, i ? "," : "", size);
+    }
     return done && append_number(text, "],\"data_offsets\":[", offset) &&
            append_number(text, ",", offset + output->bytes) && append(text, "]}");
+}
+
+/* transformers refuses a file with metadata that lacks "format". NULL when memory runs out. */
+static json_t *own_metadata(const ldr_group *group) {
+    json_t *metadata = json_pack("{ss}", "format", "pt");
+    ldr_arena keys = {0};
+    for (size_t i = 0; metadata && i < group->count; i++) {
+        const ldr_output *output = group->slots[i].output;
+        const ldr_dtype_info *type = ldr_dtype_of(output->dtype);
+        if (type->codec &&
+            json_object_set_new(metadata, ldr_arena_format(&keys, LDR_KEY_DTYPE "%s", output->name),
+                                json_string(type->name)) != 0) {
+            json_decref(metadata);
+            metadata = NULL;
+        }
+    }
+    ldr_arena_free(&keys);
+    return metadata;
 }
 
 /* All that precedes the data. Entries are written as text, which takes a tenth of a tree's memory.
  */
 static bool make_header(const ldr_writer *writer, const ldr_group *group, ldr_characters *text) {
-    /* transformers refuses a file with metadata that lacks "format". */
-    bool done =
-        append(text, "--------{\"__metadata__\":") &&
-        append_json(text, ldr_group_record(writer, group, json_pack("{ss}", "format", "pt")));
+    bool done = append(text, "--------{\"__metadata__\":") &&
+                append_json(text, ldr_group_record(writer, group, own_metadata(group)));
     uint64_t offset = 0;
     for (size_t i = 0; done && i < group->count; i++) {
         done = append_entry(text, group->slots[i].output, offset);
