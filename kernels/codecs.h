@@ -288,7 +288,7 @@ LDR_DECODER uint32_t ldr_decoded(const ldr_decoding *decoding, const uint8_t *so
                         ldr_cell_index(decoding, cell, transposed, column) * strides.column;
     int32_t output =
         decoding->output + (int32_t)(transposed ? column : row) * decoding->output_step;
-    int32_t input = decoding->input + (int32_t)(transposed ? row : column);
+    int32_t input = decoding->input + (int32_t)(transposed ? row : column) * decoding->input_step;
     float value = ldr_codec_has_blocks(codec)
                       ? ldr_block_value(codec, at, ldr_field((uint32_t)input, 0, cell.input_shift))
                       : ldr_scaled_value(codec, decoding->scales, at, output, input);

@@ -88,7 +88,7 @@ uint64_t ldr_bytes_written(const ldr_copy *copy);
 ldr_copy ldr_copy_part(const ldr_copy *copy, int64_t row, int64_t rows, int64_t column,
                        int64_t columns);
 /* The copy that reads rows 0, step, 2 * step, ... of the source, `rows` of them, and has no update.
- * Those of a packed source must be outputs. */
+ */
 ldr_copy ldr_copy_stepped(const ldr_copy *copy, int64_t step, int64_t rows);
 /* The same copy with its rows and columns exchanged. */
 ldr_copy ldr_copy_swapped(const ldr_copy *copy);

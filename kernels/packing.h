@@ -95,18 +95,18 @@ typedef struct ldr_scales {
 typedef struct ldr_decoding {
     const ldr_scales *scales; /* NULL for ggml's blocks */
     int32_t output, input;
-    int32_t output_step; /* the copy takes every so-many-th output */
-    uint8_t codec;       /* an ldr_codec; NONE if the source is not packed */
-    bool transposed;     /* the copy's rows are inputs, and its columns outputs */
+    int16_t output_step, input_step; /* the copy takes every so-many-th */
+    uint8_t codec;                   /* an ldr_codec; NONE if the source is not packed */
+    bool transposed;                 /* the copy's rows are inputs, and its columns outputs */
 } ldr_decoding;
 
 /* The cell of the copy's `index`-th output or input, counted from that of its first. Where a cell
- * holds one output, the source's stride already skips those that the copy does not take. */
+ * holds only one, the source's stride already skips those that the copy does not take. */
 LDR_ELEMENTWISE int64_t ldr_cell_index(const ldr_decoding *decoding, ldr_cell cell, bool of_output,
                                        int64_t index) {
     int shift = of_output ? cell.output_shift : cell.input_shift;
     int64_t first = of_output ? decoding->output : decoding->input;
-    int64_t step = of_output && shift ? decoding->output_step : 1;
+    int64_t step = !shift ? 1 : of_output ? decoding->output_step : decoding->input_step;
     return ((first + index * step) >> shift) - (first >> shift);
 }
 

@@ -33,7 +33,7 @@ int64_t ldr_rows_within(const ldr_copy *copy, int64_t source_rows) {
     ldr_cell cell = ldr_cell_of(decoding->codec);
     int shift = decoding->transposed ? cell.input_shift : cell.output_shift;
     int64_t first = decoding->transposed ? decoding->input : decoding->output;
-    int64_t step = !decoding->transposed && shift ? decoding->output_step : 1;
+    int64_t step = !shift ? 1 : decoding->transposed ? decoding->input_step : decoding->output_step;
     return ((((first >> shift) + source_rows) << shift) - first + step - 1) / step;
 }
 
@@ -55,7 +55,7 @@ ldr_copy ldr_copy_part(const ldr_copy *copy, int64_t row, int64_t rows, int64_t 
     if (copy->decoding.codec) {
         ldr_decoding *decoding = &part.decoding;
         decoding->output += (int32_t)(decoding->transposed ? column : row) * decoding->output_step;
-        decoding->input += (int32_t)(decoding->transposed ? row : column);
+        decoding->input += (int32_t)(decoding->transposed ? row : column) * decoding->input_step;
     }
     return part;
 }
@@ -63,8 +63,11 @@ ldr_copy ldr_copy_part(const ldr_copy *copy, int64_t row, int64_t rows, int64_t 
 ldr_copy ldr_copy_stepped(const ldr_copy *copy, int64_t step, int64_t rows) {
     ldr_copy stepped = *copy;
     stepped.rows = rows;
-    stepped.decoding.output_step *= (int32_t)step;
-    if (ldr_cell_of(copy->decoding.codec).output_shift == 0)
+    ldr_decoding *decoding = &stepped.decoding;
+    ldr_cell cell = ldr_cell_of(decoding->codec);
+    int16_t *of_rows = decoding->transposed ? &decoding->input_step : &decoding->output_step;
+    *of_rows = (int16_t)(*of_rows * step);
+    if ((decoding->transposed ? cell.input_shift : cell.output_shift) == 0)
         stepped.source_strides.row *= step;
     return stepped;
 }

@@ -261,17 +261,23 @@ static ldr_status read_mxfp4(const reader *in, const json_t *config) {
                       (ldr_scheme){.encoding = LDR_ENCODING_MXFP4, .bits = 4, .grain = {1, 32}});
 }
 
+/* The dtypes say it all. */
+static ldr_status read_ggml(const reader *in, const json_t *config) {
+    (void)in, (void)config;
+    return LDR_OK;
+}
+
 ldr_status ldr_quantisation_parse(ldr_quantisation *quantisation, ldr_error *error) {
     static ldr_status (*const readers[])(const reader *, const json_t *) = {
-        read_fp8,          read_fbgemm, read_compressed_tensors, read_gptq, read_awq,
-        read_bitsandbytes, read_mxfp4};
+        read_fp8,   read_fbgemm, read_compressed_tensors, read_gptq, read_awq, read_bitsandbytes,
+        read_mxfp4, read_ggml};
     const json_t *config = quantisation->stated;
     reader in = {quantisation, NULL, error};
     int method;
     if (!config)
         return LDR_OK;
     LDR_TRY(choose(&in, config, "quant_method",
-                   "fp8, fbgemm_fp8, compressed-tensors, gptq, awq, bitsandbytes, mxfp4", -1,
+                   "fp8, fbgemm_fp8, compressed-tensors, gptq, awq, bitsandbytes, mxfp4, ggml", -1,
                    &method));
     in.method = json_string_value(value_of(config, "quant_method"));
     return readers[method](&in, config);

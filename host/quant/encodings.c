@@ -471,24 +471,3 @@ ldr_status ldr_find_packed(const ldr_checkpoint *checkpoint, const ldr_quantisat
     }
     return status;
 }
-
-bool ldr_is_quantisation_data(const ldr_checkpoint *checkpoint, const ldr_stored *tensor) {
-    static const char *const words[] = {"scale", "zero", "absmax", "quant_map", "SCB"};
-    static const char *const values[] = {"weight", "qweight", "weight_packed"};
-    const char *name = tensor->name, *dot = strrchr(name, '.'), *last = dot ? dot + 1 : name;
-    if (beside(checkpoint, name, strlen(name), ".absmax", tensor->shard))
-        return true;
-    const char *word = NULL;
-    for (size_t i = 0; !word && i < LDR_COUNT(words); i++)
-        word = strstr(last, words[i]);
-    if (!word)
-        return false;
-    if (strstr(name, "weight.") || (word == last + 2 && strchr("qkv", *last)) ||
-        ldr_equal(last, "kv_scale") || ldr_equal(last, "prob_scale"))
-        return true;
-    const ldr_stored *found =
-        word > last ? beside(checkpoint, name, (size_t)(word - 1 - name), "", tensor->shard) : NULL;
-    for (size_t i = 0; !found && i < LDR_COUNT(values); i++)
-        found = beside(checkpoint, name, (size_t)(last - name), values[i], tensor->shard);
-    return found && !ldr_dtype_castable(found->dtype);
-}

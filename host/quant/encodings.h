@@ -10,8 +10,4 @@ ldr_status ldr_find_packed(const ldr_checkpoint *checkpoint, const ldr_quantisat
                            const ldr_stored *values, ldr_arena *arena, ldr_packed **packed,
                            ldr_error *error);
 
-/* Whether a tensor is part of a packed matrix, or a scale that goes with one, by the names and
- * dtypes alone. It serves where there may be no configuration. */
-bool ldr_is_quantisation_data(const ldr_checkpoint *checkpoint, const ldr_stored *tensor);
-
 #endif

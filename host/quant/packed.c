@@ -46,6 +46,7 @@ ldr_copy ldr_packed_copy(const ldr_packed *packed, const ldr_piece *piece) {
         .decoding = {.codec = (uint8_t)packed->codec,
                      .output = (int32_t)output,
                      .output_step = 1,
+                     .input_step = 1,
                      .transposed = packed->transposed},
     };
 }

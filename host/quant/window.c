@@ -125,11 +125,12 @@ static void plan_grid(ldr_window *window) {
 void ldr_window_plan(const ldr_packed *packed, const ldr_copy *copy, ldr_window *window) {
     const ldr_decoding *decoding = &copy->decoding;
     int64_t outputs = decoding->transposed ? copy->columns : copy->rows;
+    int64_t inputs = decoding->transposed ? copy->rows : copy->columns;
     int64_t last = decoding->output + (outputs - 1) * decoding->output_step;
     *window = (ldr_window){.packed = packed,
                            .output = (int64_t)decoding->output / OUTPUT_MULTIPLE * OUTPUT_MULTIPLE,
                            .input = decoding->input,
-                           .inputs = decoding->transposed ? copy->rows : copy->columns};
+                           .inputs = (inputs - 1) * decoding->input_step + 1};
     window->outputs =
         LDR_MIN((last / OUTPUT_MULTIPLE + 1) * OUTPUT_MULTIPLE, packed->outputs) - window->output;
     if (packed->flat.values)

@@ -51,6 +51,19 @@ INLINED vector load_signed_bytes(const uint8_t *in) {
     return _mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i_u *)in));
 }
 
+/* To 16 bits. */
+INLINED __m128i widen_signed_bytes(const uint8_t *in) {
+    return _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i_u *)in));
+}
+
+INLINED void store_low_halfwords(char *out, vector lanes) {
+    _mm_storeu_si128((__m128i_u *)out, _mm256_castsi256_si128(to_bf16(lanes, lanes)));
+}
+
+INLINED void store_f16(char *out, floats values) {
+    _mm_storeu_si128((__m128i_u *)out, _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
 /* In each lane, the word of eight nibbles that holds the lane's. */
 INLINED vector load_nibble_words(const uint8_t *in) {
     int32_t word;

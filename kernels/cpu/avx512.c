@@ -58,6 +58,19 @@ INLINED vector load_signed_bytes(const uint8_t *in) {
     return _mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i_u *)in));
 }
 
+/* To 16 bits. */
+INLINED __m256i widen_signed_bytes(const uint8_t *in) {
+    return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i_u *)in));
+}
+
+INLINED void store_low_halfwords(char *out, vector lanes) {
+    _mm256_storeu_si256((__m256i_u *)out, _mm512_cvtepi32_epi16(lanes));
+}
+
+INLINED void store_f16(char *out, floats values) {
+    _mm256_storeu_si256((__m256i_u *)out, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+}
+
 /* In each lane, the word of eight nibbles that holds the lane's. */
 INLINED vector load_nibble_words(const uint8_t *in) {
     int32_t halves[2];

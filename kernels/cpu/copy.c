@@ -5,6 +5,7 @@
 enum {
     TILE_ELEMENTS = LDR_TILE_ROWS * LDR_TILE_COLUMNS,
     WIDE_COLUMNS = 4096,
+    DECODED_ROWS = 16,
     /* A run this long would not stay in the core's cache, so its lines need not be read first. */
     LONG_RUN_BYTES = 1 << 20
 };
@@ -80,27 +81,38 @@ static ldr_copy split_at(ldr_copy *rest, float *buffer, ldr_element type) {
     return first;
 }
 
-static void decode_slowly(const ldr_copy *decoding, int64_t column, int64_t end) {
-    if (column == end)
-        return;
-    ldr_copy part = ldr_copy_part(decoding, 0, decoding->rows, column, end - column);
-    ldr_copy_reference(&part);
+/* Whether decoding is the copy's only step. Otherwise it goes to a buffer of fp32. */
+static bool decodes_in_place(const ldr_copy *copy) {
+    return copy->decoding.codec && !copy->update.rank && copy->destination_strides.column == 1 &&
+           copy->destination_type != LDR_ELEMENT_F64;
 }
 
-/* Decodes the tile into a buffer, and leaves the copy out of it. */
-static void decode_tile(workspace *work, ldr_copy *rest) {
-    ldr_copy whole = split_at(rest, work->gathered, LDR_ELEMENT_F32);
-    whole.source_type = LDR_ELEMENT_BITS8;
-    whole.update = (ldr_update){0};
+/* False if a value overflows. */
+static bool decode_edge(const ldr_copy *tile, int64_t column, int64_t end) {
+    if (column == end)
+        return true;
+    ldr_copy edge = ldr_copy_part(tile, 0, tile->rows, column, end - column);
+    return !ldr_copy_reference(&edge);
+}
+
+/* For a tile that decodes in place. False if it is left to the reference. */
+static bool decode_tile(const ldr_steps *steps, const ldr_copy *tile) {
+    const int64_t first = tile->decoding.transposed ? tile->decoding.output : tile->decoding.input;
+    const int64_t head = -first & (LDR_DECODED_COLUMNS - 1);
+    const int64_t columns = (tile->columns - head) & -LDR_DECODED_COLUMNS;
+    if (!steps->decode || columns <= 0)
+        return false;
+    const ldr_copy body = ldr_copy_part(tile, 0, tile->rows, head, columns);
+    return steps->decode(&body) && decode_edge(tile, 0, head) &&
+           decode_edge(tile, head + columns, tile->columns);
+}
+
+/* Leaves the copy out of the buffer. */
+static bool decode_to_buffer(workspace *work, ldr_copy *rest) {
+    ldr_copy first = split_at(rest, work->gathered, LDR_ELEMENT_F32);
+    first.update = (ldr_update){0};
     rest->decoding = (ldr_decoding){0};
-    const int64_t first = whole.decoding.transposed ? whole.decoding.output : whole.decoding.input;
-    const int64_t head = least(-first & (LDR_DECODED_COLUMNS - 1), whole.columns);
-    const ldr_copy body = ldr_copy_part(&whole, 0, whole.rows, least(head, whole.columns - 1),
-                                        (whole.columns - head) & -LDR_DECODED_COLUMNS);
-    bool fast = body.columns > 0 && work->steps->decode &&
-                work->steps->decode(&body, body.destination, whole.columns);
-    decode_slowly(&whole, 0, head);
-    decode_slowly(&whole, fast ? head + body.columns : head, whole.columns);
+    return decode_tile(work->steps, &first);
 }
 
 /* Elements to a cache line of the destination, or 0 if the transposing step cannot take the copy.
@@ -113,8 +125,10 @@ static int64_t transposed_block(const ldr_steps *steps, const ldr_copy *copy) {
 
 /* False if the tile holds a value that the steps leave to the reference. */
 static bool copy_tile(workspace *work, ldr_copy rest) {
-    if (rest.decoding.codec)
-        decode_tile(work, &rest);
+    if (decodes_in_place(&rest))
+        return decode_tile(work->steps, &rest);
+    if (rest.decoding.codec && !decode_to_buffer(work, &rest))
+        return false;
     const ldr_steps *steps = work->steps;
     const ldr_tile_update *update = rest.update.rank ? &work->update : NULL;
     const int64_t block = transposed_block(steps, &rest);
@@ -151,6 +165,8 @@ static int64_t next_side(int64_t left, int64_t most, int64_t block) {
 /* The size of the tiles from `row` on. Those that pass through a buffer fit it. */
 static tile_extent tile_size(const ldr_copy *copy, int64_t row, int64_t block) {
     const int64_t left = copy->rows - row;
+    if (decodes_in_place(copy))
+        return (tile_extent){least(left, DECODED_ROWS), copy->columns};
     if (!copy->update.rank && copy->columns > LDR_TILE_COLUMNS &&
         (copy->rows == 1 || copy->destination_strides.column == 1))
         return (tile_extent){1, TILE_ELEMENTS};

@@ -66,10 +66,10 @@ typedef struct ldr_steps {
     ldr_tile_step transpose;
     /* Makes all stores visible to other threads. It may be NULL. */
     void (*finish)(void);
-    /* Decodes to rows of fp32 that are `pitch` apart, or returns false if it has no code for how
-     * the source lies. The columns start and end at multiples of LDR_DECODED_COLUMNS in the packed
-     * matrix. It may be NULL. */
-    bool (*decode)(const ldr_copy *tile, float *out, int64_t pitch);
+    /* For a packed source and no update, like `cast`. The columns start and end at multiples of
+     * LDR_DECODED_COLUMNS in the packed matrix. It also returns false if it has no code for how the
+     * source lies. It may be NULL. */
+    bool (*decode)(const ldr_copy *tile);
     const ldr_encoding_steps *encoding;
     /* memcpy past the cache, for at least a cache line. It may be NULL. */
     void (*move_long_run)(char *out, const char *in, int64_t bytes);

@@ -1,5 +1,6 @@
 /* The decoding step for x86 vectors of any width. vector_steps.h includes it, and it also needs the
- * functions load_bytes, load_signed_bytes, load_nibble_words and look_up. */
+ * functions load_bytes, load_signed_bytes, widen_signed_bytes, load_nibble_words, look_up,
+ * highest_lane, store_low_halfwords and store_f16. */
 #include "kernels/codecs.h"
 
 typedef int32_t integers __attribute__((vector_size(sizeof(vector))));
@@ -20,10 +21,38 @@ INLINED words choose(integers mask, words if_set, words otherwise) {
     return ((words)mask & if_set) | (~(words)mask & otherwise);
 }
 
-/* A vector of fp32 goes to an fp32 destination as bits, so this is where NaN gets its one form. */
-INLINED void store_decoded(float *out, floats values) {
-    integers is_nan = (integers)((words)values & LDR_F32_MAGNITUDE) > (int32_t)LDR_F32_INFINITY;
-    store(out, (vector)choose(is_nan, (words){0} + LDR_F32_NAN, (words)values));
+/* Where a tile's values go. Its type is no constant: a branch that always goes one way costs less
+ * than three times the code would. */
+typedef struct sink {
+    char *row;
+    int64_t pitch;
+    ldr_element type;
+    vector highest; /* magnitude so far, shifted left by one */
+} sink;
+
+INLINED sink sink_of(const ldr_copy *tile) {
+    return (sink){tile->destination,
+                  ldr_byte_offset(tile->destination_strides, tile->destination_type, 1, 0),
+                  tile->destination_type,
+                  {0}};
+}
+
+INLINED void next_row(sink *out) {
+    out->row += out->pitch;
+}
+
+INLINED void put(sink *out, int64_t column, floats values) {
+    out->highest = OP(max_epu32)(out->highest, (vector)((words)values + (words)values));
+    if (out->type == LDR_ELEMENT_BF16)
+        store_low_halfwords(out->row + 2 * column, rounded_to_bf16(values));
+    else if (out->type == LDR_ELEMENT_F32)
+        store(out->row + 4 * column, (vector)values);
+    else
+        store_f16(out->row + 2 * column, values);
+}
+
+INLINED bool stayed_finite(const sink *out) {
+    return highest_lane(out->highest) < ldr_overflow_threshold(out->type) << 1;
 }
 
 INLINED words lane_numbers(void) {
@@ -39,7 +68,7 @@ INLINED words load_fields(const uint8_t *block, ldr_block_fields fields, int64_t
 }
 
 INLINED void decode_run(ldr_codec codec, const uint8_t *block, unsigned i, const float *levels,
-                        float *out) {
+                        sink *out, int64_t column) {
     const ldr_block_run run = ldr_run_at(codec, block, i);
     const float d = codec == LDR_CODEC_MXFP4 ? ldr_e8m0(*block) : load_half(block + run.d_at);
     LDR_UNROLLED
@@ -56,18 +85,19 @@ INLINED void decode_run(ldr_codec codec, const uint8_t *block, unsigned i, const
         values *= d * (float)run.d_times;
         if (run.m_at)
             values -= load_half(block + run.m_at) * (float)run.m_times;
-        store_decoded(out + lane, values);
+        put(out, column + lane, values);
     }
 }
 
-INLINED void decode_blocks(ldr_codec codec, const ldr_copy *tile, float *out, int64_t pitch) {
+INLINED bool decode_blocks(ldr_codec codec, const ldr_copy *tile) {
     const ldr_cell cell = ldr_cell_of(codec);
     const unsigned size = 1U << cell.input_shift, first = (unsigned)tile->decoding.input % size;
     const int64_t columns = tile->columns;
     float levels[16];
     for (uint32_t code = 0; ldr_block_has_levels(codec) && code < 16; code++)
         levels[code] = ldr_block_level(codec, code);
-    for (int64_t row = 0; row < tile->rows; row++, out += pitch) {
+    sink out = sink_of(tile);
+    for (int64_t row = 0; row < tile->rows; row++, next_row(&out)) {
         const uint8_t *block = (const uint8_t *)tile->source + row * tile->source_strides.row;
         unsigned i = first;
         for (int64_t column = 0; column < columns; block += cell.bytes, i = 0) {
@@ -75,21 +105,24 @@ INLINED void decode_blocks(ldr_codec codec, const ldr_copy *tile, float *out, in
                 /* Unrolled, the places of a whole block's fields are constants. */
                 LDR_UNROLLED
                 for (; i < size; i += LDR_RUN_VALUES, column += LDR_RUN_VALUES)
-                    decode_run(codec, block, i, levels, out + column);
+                    decode_run(codec, block, i, levels, &out, column);
             }
             for (; i < size && column < columns; i += LDR_RUN_VALUES, column += LDR_RUN_VALUES)
-                decode_run(codec, block, i, levels, out + column);
+                decode_run(codec, block, i, levels, &out, column);
         }
     }
+    return stayed_finite(&out);
 }
 
 /* ---- Codecs with their scales in other tensors ---- */
 
+/* Moved to the top of an fp16, below its highest exponent bit, an E4M3 is its value over 256, even
+ * if subnormal. Only a NaN carries into that bit when 1 is added to it. */
 INLINED floats e4m3_levels(const uint8_t *in) {
-    words bytes = (words)load_signed_bytes(in), magnitudes = bytes & 0x7f;
-    words bits = choose((integers)magnitudes < 8, (words)(to_floats(magnitudes) * (1.0F / 512)),
-                        (magnitudes << 20) + (120U << 23));
-    return (floats)(bits | (bytes & ~LDR_F32_MAGNITUDE) | (words)(magnitudes == 0x7f));
+    typedef uint16_t halves __attribute__((vector_size(sizeof(vector) / 2)));
+    halves bits = (halves)widen_signed_bytes(in) << 7 & 0xbf80;
+    bits |= (bits + 0x80) & 0x4000;
+    return load_floats((const char *)&bits, LDR_ELEMENT_F16) * 256;
 }
 
 /* Where in its word of eight nibbles each lane's starts. */
@@ -128,67 +161,74 @@ INLINED floats gather(const float *values, const int32_t *groups) {
 }
 
 /* A row of the tile is inputs of one output, and a vector has one scale. */
-INLINED void decode_along_inputs(ldr_codec codec, const ldr_copy *tile, float *out, int64_t pitch) {
+INLINED bool decode_along_inputs(ldr_codec codec, const ldr_copy *tile) {
     const ldr_decoding decoding = tile->decoding;
     const ldr_scales how = *decoding.scales;
     const int64_t columns = tile->columns,
                   first_group = (uint32_t)decoding.input / how.group_inputs;
-    for (int64_t row = 0; row < tile->rows; row++, out += pitch) {
+    sink out = sink_of(tile);
+    for (int64_t row = 0; row < tile->rows; row++, next_row(&out)) {
         const uint8_t *in = (const uint8_t *)tile->source + row * tile->source_strides.row;
         uint32_t output = (uint32_t)(decoding.output + row * decoding.output_step);
-        int64_t at = (int64_t)(output / how.block_outputs) * how.block_stride - how.first;
+        uint32_t block = how.block_outputs > 1 ? output / how.block_outputs : output;
+        int64_t at = (int64_t)block * how.block_stride - how.first;
         for (int64_t column = 0; how.groups && column < columns; column += FLOATS) {
             const int32_t *groups = how.groups + (decoding.input - how.first_input) + column;
             floats zeros = how.zeros ? gather(how.zeros + at, groups) : OP(set1_ps)(how.zero);
-            store_decoded(out + column,
-                          (levels_along_inputs(codec, in, column, how.levels) - zeros) *
-                              gather(how.scales + at, groups));
+            put(&out, column,
+                (levels_along_inputs(codec, in, column, how.levels) - zeros) *
+                    gather(how.scales + at, groups));
         }
         for (int64_t column = 0, group = first_group; !how.groups && column < columns; group++) {
             const float scale = how.scales[at + group];
             const float zero = how.zeros ? how.zeros[at + group] : how.zero;
             int64_t end = (group + 1) * how.group_inputs - decoding.input;
             for (end = end < columns ? end : columns; column < end; column += FLOATS)
-                store_decoded(out + column,
-                              (levels_along_inputs(codec, in, column, how.levels) - zero) * scale);
+                put(&out, column,
+                    (levels_along_inputs(codec, in, column, how.levels) - zero) * scale);
         }
     }
+    return stayed_finite(&out);
 }
 
 /* A row of the tile is outputs of one input, and so are neighbouring scales. */
-INLINED void decode_along_outputs(bool awq, const ldr_copy *tile, float *out, int64_t pitch) {
+INLINED bool decode_along_outputs(bool awq, const ldr_copy *tile) {
     const ldr_decoding decoding = tile->decoding;
     const ldr_scales how = *decoding.scales;
-    const ldr_cell cell = ldr_cell_of(decoding.codec);
+    const int shift = awq ? 0 : ldr_cell_of(decoding.codec).input_shift;
     const int width = ldr_field_width(decoding.codec);
-    const int64_t columns = tile->columns;
-    for (int64_t row = 0; row < tile->rows; row++, out += pitch) {
+    const int64_t rows = tile->rows, columns = tile->columns, pitch = tile->source_strides.row;
+    const uint8_t *source = tile->source;
+    sink out = sink_of(tile);
+    for (int64_t row = 0, group_end = 0, at = 0; row < rows; row++, next_row(&out)) {
         const int32_t input = decoding.input + (int32_t)row;
-        const int start = (int)ldr_field((uint32_t)input, 0, cell.input_shift) * width;
-        const uint8_t *in = (const uint8_t *)tile->source +
-                            ldr_cell_index(&decoding, cell, false, row) * tile->source_strides.row;
-        const int64_t at = ldr_scale_index(&how, decoding.output, input);
+        const int start = (int)ldr_field((uint32_t)input, 0, shift) * width;
+        const uint8_t *in = source + ((input >> shift) - (decoding.input >> shift)) * pitch;
+        if (row == group_end) {
+            at = ldr_scale_index(&how, decoding.output, input);
+            group_end += how.groups ? 1 : how.group_inputs - (uint32_t)input % how.group_inputs;
+        }
         for (int64_t column = 0; column < columns; column += FLOATS) {
             words codes = awq ? load_nibbles(LDR_CODEC_AWQ, in, column)
                               : (words)load(in + 4 * column) >> start & ((1U << width) - 1);
             floats zeros =
                 how.zeros ? load_singles(how.zeros + at + column) : OP(set1_ps)(how.zero);
-            store_decoded(out + column,
-                          (to_floats(codes) - zeros) * load_singles(how.scales + at + column));
+            put(&out, column, (to_floats(codes) - zeros) * load_singles(how.scales + at + column));
         }
     }
+    return stayed_finite(&out);
 }
 
 /* ---- The step ---- */
 
-#define X(name, ...)                                                                  \
-    NOT_INLINED void decode_##name(const ldr_copy *tile, float *out, int64_t pitch) { \
-        decode_blocks(LDR_CODEC_##name, tile, out, pitch);                            \
+#define X(name, ...)                                       \
+    NOT_INLINED bool decode_##name(const ldr_copy *tile) { \
+        return decode_blocks(LDR_CODEC_##name, tile);      \
     }
 LDR_BLOCK_CODECS(X)
 #undef X
 
-NOT_INLINED bool decode_scaled(const ldr_copy *tile, float *out, int64_t pitch) {
+NOT_INLINED bool decode_scaled(const ldr_copy *tile) {
     const ldr_decoding *decoding = &tile->decoding;
     const ldr_scales *how = decoding->scales;
     const ldr_codec codec = decoding->codec;
@@ -196,41 +236,34 @@ NOT_INLINED bool decode_scaled(const ldr_copy *tile, float *out, int64_t pitch) 
         if (!decoding->transposed || decoding->output_step != 1 || how->block_outputs != 1 ||
             how->block_stride != 1)
             return false;
-        if (codec == LDR_CODEC_AWQ)
-            decode_along_outputs(true, tile, out, pitch);
-        else
-            decode_along_outputs(false, tile, out, pitch);
-        return true;
+        return codec == LDR_CODEC_AWQ ? decode_along_outputs(true, tile)
+                                      : decode_along_outputs(false, tile);
     }
     if (decoding->transposed || how->group_stride != 1 ||
         (!how->groups && how->group_inputs < decoding->input + tile->columns &&
          how->group_inputs % FLOATS != 0))
         return false;
     if (codec == LDR_CODEC_E4M3)
-        decode_along_inputs(LDR_CODEC_E4M3, tile, out, pitch);
-    else if (codec == LDR_CODEC_I8)
-        decode_along_inputs(LDR_CODEC_I8, tile, out, pitch);
-    else if (codec == LDR_CODEC_U8)
-        decode_along_inputs(LDR_CODEC_U8, tile, out, pitch);
-    else if (codec == LDR_CODEC_NIBBLES)
-        decode_along_inputs(LDR_CODEC_NIBBLES, tile, out, pitch);
-    else
-        decode_along_inputs(LDR_CODEC_NIBBLES_HIGH_FIRST, tile, out, pitch);
-    return true;
+        return decode_along_inputs(LDR_CODEC_E4M3, tile);
+    if (codec == LDR_CODEC_I8)
+        return decode_along_inputs(LDR_CODEC_I8, tile);
+    if (codec == LDR_CODEC_U8)
+        return decode_along_inputs(LDR_CODEC_U8, tile);
+    if (codec == LDR_CODEC_NIBBLES)
+        return decode_along_inputs(LDR_CODEC_NIBBLES, tile);
+    return decode_along_inputs(LDR_CODEC_NIBBLES_HIGH_FIRST, tile);
 }
 
-static bool decode(const ldr_copy *tile, float *out, int64_t pitch) {
-    static void (*const of_blocks[LDR_CODEC_COUNT])(const ldr_copy *, float *, int64_t) = {
+static bool decode(const ldr_copy *tile) {
+    static bool (*const of_blocks[LDR_CODEC_COUNT])(const ldr_copy *) = {
 #define X(name, ...) [LDR_CODEC_##name] = decode_##name,
         LDR_BLOCK_CODECS(X)
 #undef X
     };
     const ldr_codec codec = tile->decoding.codec;
-    if (tile->source_strides.column != ldr_cell_of(codec).bytes)
+    if (tile->source_strides.column != ldr_cell_of(codec).bytes || tile->decoding.input_step != 1)
         return false;
     if (!ldr_codec_has_blocks(codec))
-        return decode_scaled(tile, out, pitch);
-    if (!tile->decoding.transposed)
-        of_blocks[codec](tile, out, pitch);
-    return !tile->decoding.transposed;
+        return decode_scaled(tile);
+    return !tile->decoding.transposed && of_blocks[codec](tile);
 }

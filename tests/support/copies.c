@@ -121,23 +121,27 @@ static const ldr_scales *random_scales(uint64_t *seed, ldr_codec codec, bool by_
 ldr_copy random_decoding_copy(uint64_t *seed, ldr_codec codec, int64_t longest) {
     const ldr_cell cell = ldr_cell_of(codec);
     const int64_t side = LONGEST_PACKED_SIDE, step = one_in(seed, 6) ? 2 : 1;
+    const int64_t across = one_in(seed, 10) ? 2 : 1;
     const bool by_outputs = (cell.bytes == 4) != one_in(seed, 8);
     ldr_copy copy = {.rows = side,
                      .columns = side,
                      .source_strides = {(side >> cell.input_shift) * cell.bytes, cell.bytes},
                      .source_type = LDR_ELEMENT_BITS8,
                      .destination_type = random_float_type(seed),
-                     .decoding = {.codec = (uint8_t)codec, .output_step = 1}};
+                     .decoding = {.codec = (uint8_t)codec, .output_step = 1, .input_step = 1}};
     if (by_outputs)
         copy.source_strides = (ldr_strides){cell.bytes, (side >> cell.output_shift) * cell.bytes};
     int64_t rows = random_side(seed, longest), columns = random_side(seed, longest);
     int64_t unit = one_in(seed, 2) ? 1 : 32;
     int64_t row = random_between(seed, 0, side - rows * step) / unit * unit;
-    int64_t column = random_between(seed, 0, side - columns) / unit * unit;
+    int64_t column = random_between(seed, 0, side - columns * across) / unit * unit;
     if (!ldr_codec_has_blocks(codec))
         copy.decoding.scales =
-            random_scales(seed, codec, by_outputs, row + rows * step, column + columns);
+            random_scales(seed, codec, by_outputs, row + rows * step, column + columns * across);
     copy = ldr_copy_part(&copy, row, rows * step, column, columns);
+    copy = ldr_copy_swapped(&copy);
+    copy = ldr_copy_stepped(&copy, across, columns);
+    copy = ldr_copy_swapped(&copy);
     copy = ldr_copy_stepped(&copy, step, rows);
     copy.destination_strides = random_strides(seed, rows, columns);
     if (one_in(seed, 5))

@@ -99,7 +99,7 @@ START_TEST(ggml_blocks_follow_their_formulas) {
                          .destination_strides = {256, 1},
                          .source_type = LDR_ELEMENT_BITS8,
                          .destination_type = LDR_ELEMENT_F32,
-                         .decoding = {.codec = (uint8_t)_i, .output_step = 1}};
+                         .decoding = {.codec = (uint8_t)_i, .output_step = 1, .input_step = 1}};
         ldr_copy_reference(&copy);
         if (!isfinite(decoded[0]))
             continue;
