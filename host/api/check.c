@@ -2,6 +2,7 @@
 #include "host/check/plugin.h"
 
 #include "host/json/info.h"
+#include "host/plugin/registry.h"
 
 #include <errno.h>
 #include <unistd.h>
@@ -30,13 +31,13 @@ static ldr_status record(json_t *report, const char *name, const char *variant, 
 }
 
 static ldr_status run_step(const struct step *step, const ldr_known_plugin *plugin,
-                           const ldr_variant *variant, const json_t *examples, ldr_error *why) {
+                           const ldr_tables *tables, const json_t *examples, ldr_error *why) {
     ldr_status status = LDR_OK;
     for (size_t i = 0; status == LDR_OK && i < json_array_size(examples); i++) {
         const json_t *description = json_array_get(examples, i);
         const char *change = json_string_value(json_object_get(description, "change"));
         ldr_example example;
-        status = ldr_example_build(plugin, variant, description, &example, why);
+        status = ldr_example_build(plugin, tables, description, &example, why);
         if (status == LDR_OK)
             status = step->run(&example, why);
         if (status != LDR_OK && change)
@@ -51,16 +52,23 @@ static ldr_status run_step(const struct step *step, const ldr_known_plugin *plug
 }
 
 /* It stops at the first step that fails, since the later ones would repeat its fault. */
-static ldr_status check_variant(const ldr_known_plugin *plugin, const ldr_variant *variant,
-                                json_t *report, ldr_error *error) {
-    json_t *examples;
-    ldr_status status = ldr_examples_of(variant, &examples, error), found = LDR_OK;
+static ldr_status check_family(const ldr_known_plugin *plugin, const ldr_known_family *family,
+                               json_t *report, ldr_error *error) {
+    ldr_arena arena = {0};
+    ldr_tables tables;
+    json_t *examples = NULL;
+    ldr_error why;
+    ldr_status status = LDR_OK, found = ldr_tables_of(family, &arena, &tables, &why);
+    if (found == LDR_OK)
+        found = ldr_examples_of(&tables, &examples, &why);
+    if (found != LDR_OK)
+        status = record(report, steps[0].name, family->name, found, why.message, error);
     for (size_t i = 0; status == LDR_OK && found == LDR_OK && i < LDR_COUNT(steps); i++) {
-        ldr_error why;
-        found = run_step(&steps[i], plugin, variant, examples, &why);
-        status = record(report, steps[i].name, variant->name, found, why.message, error);
+        found = run_step(&steps[i], plugin, &tables, examples, &why);
+        status = record(report, steps[i].name, family->name, found, why.message, error);
     }
     json_decref(examples);
+    ldr_arena_free(&arena);
     return status;
 }
 
@@ -97,14 +105,13 @@ static ldr_status check_plugin(ldr_registry *registry, const char *path, const c
     ldr_status found = ldr_registry_read(registry, path, &plugin, &why);
     if (found != LDR_OK)
         return record(report, "interface", NULL, found, why.message, error);
-    ldr_error_set(&why, LDR_OK, "plugin %s, version %d.%u", plugin->tables.name, LDR_PLUGIN_MAJOR,
-                  plugin->tables.minor);
+    ldr_error_set(&why, LDR_OK, "plugin %s, version %u.%u", plugin->name, plugin->major,
+                  plugin->minor);
     LDR_TRY(record(report, "interface", NULL, LDR_OK, why.message, error));
-    if (json_object_set_new(report, "plugin", json_string(plugin->tables.name)) != 0)
+    if (json_object_set_new(report, "plugin", json_string(plugin->name)) != 0)
         return ldr_out_of_memory(error);
-    for (uint32_t i = 0; i < plugin->tables.variants.count; i++)
-        LDR_TRY(check_variant(plugin, &LDR_ROWS(ldr_variant, plugin->tables.variants)[i], report,
-                              error));
+    for (size_t i = 0; i < plugin->family_count; i++)
+        LDR_TRY(check_family(plugin, &plugin->families[i], report, error));
     return model ? check_model(plugin, model, options, report, error) : LDR_OK;
 }
 

@@ -17,40 +17,51 @@ static const uint32_t FIRST_BITS = 0x3f800000;
 
 typedef struct trip {
     const ldr_example *example;
-    ldr_variant variant; /* the example's, claiming every model */
+    ldr_known_family family; /* the example's, claiming every model */
     ldr_known_plugin plugin;
     const char *folder, *weights_file, *exported;
 } trip;
 
-static bool is_stored(const ldr_example *example, const ldr_layout_tensor *pack) {
-    return !example->schema.tied || pack->members[0] != example->schema.head;
+static bool is_stored(const ldr_example *example, const ldr_layout_tensor *tensor) {
+    return !example->schema.tied || ldr_first_weight(tensor) != example->schema.head;
 }
 
-static uint64_t elements_of(const ldr_layout_tensor *pack) {
-    ldr_extent extent = ldr_pack_extent(pack, 1);
-    return (uint64_t)extent.rows * (uint64_t)extent.columns;
+static uint64_t elements_of(const ldr_layout_tensor *tensor) {
+    ldr_geometry geometry = ldr_geometry_of(tensor, LDR_UNSPLIT);
+    return ldr_geometry_elements(&geometry);
+}
+
+/* NULL when memory runs out. */
+static json_t *shape_json(const ldr_layout_tensor *tensor) {
+    ldr_geometry geometry = ldr_geometry_of(tensor, LDR_UNSPLIT);
+    int64_t shape[LDR_MAX_WEIGHT_AXES + 1];
+    json_t *axes = json_array();
+    for (int axis = 0, ndim = ldr_geometry_shape(&geometry, shape); axis < ndim; axis++) {
+        if (json_array_append_new(axes, json_integer(shape[axis])) != 0) {
+            json_decref(axes);
+            return NULL;
+        }
+    }
+    return axes;
 }
 
 static ldr_status list_tensors(const ldr_example *example, json_t *header, uint64_t *elements,
                                ldr_error *error) {
     for (size_t i = 0; i < example->hf.count; i++) {
-        const ldr_layout_tensor *pack = &example->hf.packs[i];
-        if (!is_stored(example, pack))
+        const ldr_layout_tensor *tensor = &example->hf.items[i];
+        if (!is_stored(example, tensor))
             continue;
-        int64_t shape[2] = {0};
-        int ndim = ldr_pack_shape(pack, 1, shape);
-        if (elements_of(pack) > MAX_ELEMENTS - *elements)
+        if (elements_of(tensor) > MAX_ELEMENTS - *elements)
             return ldr_fail(error, LDR_ERROR_MODEL,
                             "the generated model is too large at %s. Read its sizes from the "
                             "configuration",
-                            pack->name);
+                            tensor->name);
         json_int_t start = (json_int_t)*elements * (json_int_t)sizeof(float);
-        *elements += elements_of(pack);
-        json_t *axes =
-            json_pack(ndim == 2 ? "[II]" : "[I]", (json_int_t)shape[0], (json_int_t)shape[1]);
-        json_t *entry = json_pack("{sssos[II]}", "dtype", "F32", "shape", axes, "data_offsets",
-                                  start, (json_int_t)*elements * (json_int_t)sizeof(float));
-        if (json_object_set_new_nocheck(header, pack->name, entry) != 0)
+        *elements += elements_of(tensor);
+        json_t *entry =
+            json_pack("{sssos[II]}", "dtype", "F32", "shape", shape_json(tensor), "data_offsets",
+                      start, (json_int_t)*elements * (json_int_t)sizeof(float));
+        if (json_object_set_new_nocheck(header, tensor->name, entry) != 0)
             return ldr_out_of_memory(error);
     }
     return LDR_OK;
@@ -98,15 +109,16 @@ static ldr_status open_model(const trip *tour, const char *path, ldr_layout layo
     if (layout == LDR_LAYOUT_FUSED) {
         model->settings.tp = LDR_CHECK_TP;
         model->settings.pp = LDR_CHECK_PP;
-        checkpoint->config = json_incref((json_t *)tour->example->schema.scope.config);
+        checkpoint->config = json_incref((json_t *)tour->example->schema.scope.file);
         checkpoint->exported.probes = json_incref(tour->example->answers);
     }
-    /* An export leaves a foreign configuration behind, so another variant must claim it. */
-    bool converted = layout == LDR_LAYOUT_HF && tour->variant.flags & LDR_VARIANT_FOREIGN_CONFIG;
+    /* An export leaves a foreign configuration behind, so another family must claim it. */
+    bool converted = layout == LDR_LAYOUT_HF && tour->example->schema.tables->foreign_config;
     const ldr_known_plugin *plugin = converted ? tour->example->plugin : &tour->plugin;
     LDR_TRY(ldr_bind(checkpoint, NULL, &model->registry, plugin, &model->settings, NULL,
                      &model->binding, error));
-    LDR_TRY(ldr_bind_outputs(&model->binding, &model->settings, &model->bound, error));
+    LDR_TRY(ldr_bind_outputs(&model->binding, &model->settings, &model->registry, &model->bound,
+                             error));
     LDR_TRY(ldr_tensors_init(&model->tensors, &model->bound.outputs, error));
     return ldr_info_new(json_pack("{s[]}", "warnings"), &model->info, error);
 }
@@ -115,16 +127,17 @@ static ldr_status compare(const ldr_example *example, const ldr_tensors *tensors
                           ldr_error *error) {
     uint32_t bits = FIRST_BITS;
     for (size_t i = 0; i < example->hf.count; i++) {
-        const ldr_layout_tensor *pack = &example->hf.packs[i];
-        if (!is_stored(example, pack))
+        const ldr_layout_tensor *tensor = &example->hf.items[i];
+        if (!is_stored(example, tensor))
             continue;
-        const ldr_tensor *tensor = ldr_tensors_find(tensors, 0, pack->name);
-        uint64_t elements = elements_of(pack);
-        bool same = tensor && tensor->bytes == elements * sizeof bits;
+        const ldr_tensor *loaded = ldr_tensors_find(tensors, 0, tensor->name);
+        uint64_t elements = elements_of(tensor);
+        bool same = loaded && loaded->bytes == elements * sizeof bits;
         for (uint64_t n = 0; same && n < elements; n++)
-            same = ((const uint32_t *)tensor->data)[n] == bits++;
+            same = ((const uint32_t *)loaded->data)[n] == bits++;
         if (!same)
-            return ldr_fail(error, LDR_ERROR_MODEL, "%s does not come back as it was", pack->name);
+            return ldr_fail(error, LDR_ERROR_MODEL, "%s does not come back as it was",
+                            tensor->name);
     }
     return LDR_OK;
 }
@@ -170,13 +183,14 @@ ldr_status ldr_check_round_trip(ldr_example *example, ldr_error *error) {
                         temporary, ldr_errno_text(errno));
 
     trip tour = {.example = example,
-                 .variant = *example->schema.variant,
+                 .family = *example->schema.tables->family,
                  .folder = folder,
                  .weights_file = ldr_arena_format(arena, "%s/model.safetensors", folder),
                  .exported = ldr_arena_format(arena, "%s/fused", folder)};
-    tour.variant.claims = "true";
+    tour.family.claims = "true";
     tour.plugin = *example->plugin;
-    tour.plugin.tables.variants = (ldr_table){&tour.variant, 1, sizeof tour.variant};
+    tour.plugin.families = &tour.family;
+    tour.plugin.family_count = 1;
     ldr_status status =
         tour.weights_file && tour.exported ? travel(&tour, error) : ldr_out_of_memory(error);
     nftw(folder, remove_entry, 4, FTW_DEPTH | FTW_PHYS);

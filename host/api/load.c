@@ -29,6 +29,7 @@ static ldr_status allocate(const ldr_plan *plan, ldr_weights *weights, ldr_error
     bool copied = copy_outputs(&plan->model->bound.outputs, &weights->arena, &weights->outputs);
     json_incref(weights->outputs.config);
     json_incref(weights->outputs.probes);
+    json_incref(weights->outputs.rules);
     weights->blocks = LDR_NEW(&weights->arena, ldr_block, placement->budget_count);
     char **bases = LDR_NEW(&weights->arena, char *, placement->budget_count);
     bool *used = LDR_NEW(&weights->arena, bool, placement->budget_count);
@@ -152,6 +153,7 @@ void ldr_weights_free(ldr_weights *weights) {
     ldr_tensors_release(&weights->tensors);
     json_decref(weights->outputs.config);
     json_decref(weights->outputs.probes);
+    json_decref(weights->outputs.rules);
     ldr_arena_free(&weights->arena);
     free(weights);
 }

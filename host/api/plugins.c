@@ -1,17 +1,19 @@
 /* Listing the plugins. */
 #include "host/api/report.h"
+#include "host/base/text.h"
 
 static json_t *plugin_json(const ldr_known_plugin *plugin) {
     json_t *variants = json_array();
-    for (uint32_t i = 0; i < plugin->tables.variants.count; i++) {
-        const char *name = LDR_ROWS(ldr_variant, plugin->tables.variants)[i].name;
-        if (json_array_append_new(variants, ldr_json_text(name)) != 0) {
+    for (size_t i = 0; i < plugin->family_count; i++) {
+        const char *name = plugin->families[i].name;
+        bool repeats = i > 0 && ldr_equal(name, plugin->families[i - 1].name);
+        if (!repeats && json_array_append_new(variants, ldr_json_text(name)) != 0) {
             json_decref(variants);
             return NULL;
         }
     }
-    const char *description = plugin->tables.description;
-    return json_pack("{s:s,s:o,s:o,s:o}", "name", plugin->tables.name, "description",
+    const char *description = plugin->description;
+    return json_pack("{s:s,s:o,s:o,s:o}", "name", plugin->name, "description",
                      ldr_json_text(description ? description : ""), "path",
                      ldr_json_text(plugin->path), "variants", variants);
 }
@@ -43,7 +45,7 @@ ldr_status ldr_plugins(const ldr_options *options, ldr_info **report, ldr_error 
     ldr_report_start(&result, NULL, ldr_options_warnings(options));
     ldr_status status = ldr_settings_resolve(options, &result.warnings, &arena, &settings, error);
     if (status == LDR_OK)
-        status = ldr_registry_scan(&registry, &settings, error);
+        status = ldr_registry_scan_all(&registry, &settings, error);
     if (status == LDR_OK)
         add_registry(&result, &registry);
     ldr_registry_free(&registry);

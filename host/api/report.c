@@ -89,12 +89,13 @@ void ldr_report_add_model(ldr_report *report, const ldr_model *model) {
     ldr_report_set(report, "path", ldr_json_text(model->checkpoint.path));
     ldr_report_set(report, "folder", ldr_json_text(model->checkpoint.folder));
     ldr_report_set(report, "format", ldr_json_text(model->checkpoint.format));
-    ldr_report_set(report, "plugin", ldr_json_text(outputs->plugin));
+    ldr_report_set(report, "plugin", ldr_json_text(binding->plugin ? binding->plugin->name : NULL));
     ldr_report_set(report, "variant",
-                   ldr_json_text(binding->plugin ? binding->schema.variant->name : NULL));
+                   ldr_json_text(binding->plugin ? binding->tables.family->name : NULL));
     ldr_report_set(report, "layout", json_string(ldr_layout_name(outputs->layout)));
     ldr_report_set(report, "tp", json_integer(outputs->tp));
     ldr_report_set(report, "pp", json_integer(outputs->pp));
+    ldr_report_set(report, "ep", json_integer(outputs->ep));
     ldr_report_set(report, "rank", outputs->rank < 0 ? json_null() : json_integer(outputs->rank));
     add_tensor_counts(report, outputs);
     ldr_report_set(report, "bytes", json_integer((json_int_t)model->bound.bytes));

@@ -26,10 +26,11 @@ json_t *ldr_wire_encode_outputs(const ldr_outputs *outputs) {
         }
     json_t *all_ranks =
         outputs->all_ranks ? ldr_wire_encode_outputs(outputs->all_ranks) : json_null();
-    return json_pack("{so so ss si si si ss* sO* sO*}", "all_ranks", all_ranks, "outputs", list,
-                     "layout", ldr_layout_name(outputs->layout), "tp", outputs->tp, "pp",
-                     outputs->pp, "rank", outputs->rank, "plugin", outputs->plugin, "config",
-                     outputs->config, "probes", outputs->probes);
+    return json_pack("{so so ss si si si si ss* sO* sO* sO*}", "all_ranks", all_ranks, "outputs",
+                     list, "layout", ldr_layout_name(outputs->layout), "tp", outputs->tp, "pp",
+                     outputs->pp, "ep", outputs->ep, "rank", outputs->rank, "plugin",
+                     outputs->plugin, "config", outputs->config, "probes", outputs->probes, "rules",
+                     outputs->rules);
 }
 
 static ldr_status decode_shape(const json_t *encoded, ldr_arena *arena, ldr_output *output,
@@ -68,22 +69,16 @@ static ldr_status decode_output(json_t *encoded, ldr_arena *arena, const ldr_out
     return output->name ? decode_shape(shape, arena, output, error) : ldr_out_of_memory(error);
 }
 
-static ldr_layout layout_named(const char *name) {
-    for (ldr_layout layout = LDR_LAYOUT_FUSED; layout <= LDR_LAYOUT_PARTS; layout++)
-        if (ldr_equal(ldr_layout_name(layout), name))
-            return layout;
-    return LDR_LAYOUT_UNSET;
-}
-
 static ldr_status decode_tensors(json_t *encoded, ldr_arena *arena, ldr_outputs *outputs,
                                  ldr_error *error) {
     json_t *list;
     const char *layout, *plugin = NULL;
-    if (json_unpack(encoded, "{so ss si si si s?s}", "outputs", &list, "layout", &layout, "tp",
-                    &outputs->tp, "pp", &outputs->pp, "rank", &outputs->rank, "plugin",
-                    &plugin) != 0)
+    outputs->ep = 1;
+    if (json_unpack(encoded, "{so ss si si s?i si s?s}", "outputs", &list, "layout", &layout, "tp",
+                    &outputs->tp, "pp", &outputs->pp, "ep", &outputs->ep, "rank", &outputs->rank,
+                    "plugin", &plugin) != 0)
         return ldr_wire_malformed(error, "manifest");
-    outputs->layout = layout_named(layout);
+    outputs->layout = ldr_layout_named(layout);
     if (!json_is_array(list) || outputs->layout == LDR_LAYOUT_UNSET || outputs->tp < 1 ||
         outputs->pp < 1)
         return ldr_wire_malformed(error, "manifest");
@@ -101,6 +96,7 @@ ldr_status ldr_wire_decode_outputs(json_t *encoded, ldr_arena *arena, ldr_output
                                    ldr_error *error) {
     outputs->config = json_incref(json_object_get(encoded, "config"));
     outputs->probes = json_incref(json_object_get(encoded, "probes"));
+    outputs->rules = json_incref(json_object_get(encoded, "rules"));
     LDR_TRY(decode_tensors(encoded, arena, outputs, error));
     json_t *encoded_ranks = json_object_get(encoded, "all_ranks");
     if (!json_is_object(encoded_ranks))

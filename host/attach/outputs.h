@@ -2,7 +2,7 @@
 #ifndef LDR_ATTACH_OUTPUTS_H
 #define LDR_ATTACH_OUTPUTS_H
 
-#include "host/plan/outputs.h"
+#include "host/formats/outputs.h"
 
 #define ldr_wire_malformed(error, what)                                                     \
     ldr_fail((error), LDR_ERROR_IO,                                                         \

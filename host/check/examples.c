@@ -1,11 +1,13 @@
-/* Invents configurations for a variant, by reading which keys its expressions use, and how. */
+/* Invents configurations for a family, by reading which keys its expressions use, and how. */
 #include "host/check/plugin.h"
 
 #include "host/base/text.h"
+#include "host/json/hjson.h"
 #include "host/json/info.h"
 
 #include <ctype.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 enum { OTHER_SIZE = 6, MAX_EXAMPLES = 64 };
 
@@ -24,7 +26,7 @@ typedef struct term {
 } term;
 
 typedef struct inventor {
-    const ldr_variant *variant;
+    const ldr_tables *tables;
     json_t *examples, *first;
     bool *visited; /* one per value */
     bool failed;   /* for lack of memory */
@@ -61,7 +63,7 @@ static bool next_term(const char **cursor, term *found) {
 
 /* The expression of the value that a term names, the first time that it is asked for. */
 static const char *follow(inventor *invent, const term *found) {
-    ldr_table values = invent->variant->values;
+    ldr_table values = invent->tables->values;
     for (uint32_t i = 0; found->kind == VALUE && i < values.count; i++) {
         const ldr_value *value = &LDR_ROWS(ldr_value, values)[i];
         if (!invent->visited[i] && ldr_equal(value->name, found->name)) {
@@ -109,19 +111,19 @@ static void supply_size(inventor *invent, const char *expression, int size, bool
 }
 
 static void supply_sizes(inventor *invent) {
-    const ldr_variant *variant = invent->variant;
+    const ldr_tables *tables = invent->tables;
     for (size_t i = 0; i < LDR_COUNT(dimensions); i++) {
         term name = {.kind = VALUE};
         snprintf(name.name, sizeof name.name, "%s", dimensions[i].name);
         supply_size(invent, follow(invent, &name), dimensions[i].size, true);
     }
-    for (uint32_t i = 0; i < variant->indices.count; i++)
-        supply_size(invent, LDR_ROWS(ldr_value, variant->indices)[i].expression, OTHER_SIZE, true);
-    for (uint32_t i = 0; i < variant->parts.count; i++) {
-        const ldr_part *part = &LDR_ROWS(ldr_part, variant->parts)[i];
-        supply_size(invent, part->rows, OTHER_SIZE, true);
-        supply_size(invent, part->columns, OTHER_SIZE, true);
-        supply_size(invent, part->groups, OTHER_SIZE, false);
+    for (uint32_t i = 0; i < tables->indices.count; i++)
+        supply_size(invent, LDR_ROWS(ldr_value, tables->indices)[i].expression, OTHER_SIZE, true);
+    for (uint32_t i = 0; i < tables->rows.count; i++) {
+        const ldr_weight_row *row = &LDR_ROWS(ldr_weight_row, tables->rows)[i];
+        for (int axis = 0; axis < row->ndim; axis++)
+            supply_size(invent, row->axes[axis], OTHER_SIZE, true);
+        supply_size(invent, row->groups, OTHER_SIZE, false);
     }
 }
 
@@ -161,19 +163,50 @@ static void vary_condition(inventor *invent, const char *expression) {
     }
 }
 
-ldr_status ldr_examples_of(const ldr_variant *variant, json_t **examples, ldr_error *error) {
+static bool add_stated(json_t *examples, const json_t *first, json_t *changes) {
+    json_t *config = json_deep_copy(first);
+    char *text = changes == first ? NULL : json_dumps(changes, JSON_ENCODE_ANY);
+    bool done = json_object_update_recursive(config, changes) == 0 &&
+                json_array_append_new(examples, json_pack("{sOs{}ss*}", "config", config, "stored",
+                                                          "change", text)) == 0;
+    free(text);
+    json_decref(config);
+    return done;
+}
+
+static ldr_status read_examples(const char *text, json_t **examples, ldr_error *error) {
+    json_t *stated;
+    LDR_TRY(ldr_hjson_parse(text, strlen(text), LDR_SYNTAX_HJSON, "its example", &stated, error));
+    json_t *first = json_is_array(stated) ? json_array_get(stated, 0) : stated;
+    *examples = json_array();
+    ldr_status status = LDR_OK;
+    for (size_t i = 0; status == LDR_OK && (i == 0 || i < json_array_size(stated)); i++) {
+        json_t *changes = i ? json_array_get(stated, i) : first;
+        if (!json_is_object(changes))
+            status = ldr_fail(error, LDR_ERROR_MODEL, "its example is not keys and values");
+        else if (!add_stated(*examples, first, changes))
+            status = ldr_out_of_memory(error);
+    }
+    json_decref(stated);
+    return status;
+}
+
+ldr_status ldr_examples_of(const ldr_tables *tables, json_t **examples, ldr_error *error) {
+    *examples = NULL;
+    if (tables->example)
+        return read_examples(tables->example, examples, error);
     ldr_arena arena = {0};
-    inventor invent = {variant, json_pack("[{s{}s{}}]", "config", "stored"), NULL, NULL, false};
+    inventor invent = {tables, json_pack("[{s{}s{}}]", "config", "stored"), NULL, NULL, false};
     invent.first = json_array_get(invent.examples, 0);
-    invent.visited = LDR_NEW(&arena, bool, variant->values.count);
+    invent.visited = LDR_NEW(&arena, bool, tables->values.count);
     invent.failed = !invent.first || !invent.visited;
     if (!invent.failed) {
         supply_sizes(&invent);
         vary_condition(&invent, "tied");
-        for (uint32_t i = 0; i < variant->parts.count; i++)
-            vary_condition(&invent, LDR_ROWS(ldr_part, variant->parts)[i].when);
-        for (uint32_t i = 0; i < variant->modules.count; i++)
-            vary_condition(&invent, LDR_ROWS(ldr_module, variant->modules)[i].when);
+        for (uint32_t i = 0; i < tables->rows.count; i++)
+            vary_condition(&invent, LDR_ROWS(ldr_weight_row, tables->rows)[i].when);
+        for (uint32_t i = 0; i < tables->modules.count; i++)
+            vary_condition(&invent, LDR_ROWS(ldr_module, tables->modules)[i].when);
     }
     ldr_arena_free(&arena);
     if (invent.failed)
@@ -182,50 +215,41 @@ ldr_status ldr_examples_of(const ldr_variant *variant, json_t **examples, ldr_er
     return invent.failed ? ldr_out_of_memory(error) : LDR_OK;
 }
 
-static bool matches(const char *pattern, const char *name) {
-    while (*pattern && *name) {
-        if (*pattern == '{' && strchr(pattern, '}')) {
-            pattern = strchr(pattern, '}') + 1;
-            name += strspn(name, "0123456789");
-        } else if (*pattern++ != *name++) {
-            return false;
-        }
-    }
-    return !*pattern && !*name;
-}
-
-static ldr_status answer_probe(void *context, const char *name, int64_t *rows, ldr_error *error) {
+static ldr_status answer_probe(void *context, const char *name, bool last, int64_t *size,
+                               ldr_error *error) {
     const ldr_example *example = context;
     const char *pattern;
-    json_t *size;
-    *rows = -1;
-    json_object_foreach((json_t *)example->stored, pattern, size) {
-        if (matches(pattern, name))
-            *rows = json_integer_value(size);
+    json_t *stated;
+    int64_t layer;
+    *size = -1;
+    json_object_foreach((json_t *)example->stored, pattern, stated) {
+        if (ldr_pattern_matches(pattern, name, &layer))
+            *size = json_integer_value(stated);
     }
-    json_t *answers = json_object_get(example->answers, "rows");
-    return json_object_set_new_nocheck(answers, name, json_integer(*rows)) == 0
+    json_t *answers = json_object_get(example->answers, last ? "columns" : "rows");
+    return json_object_set_new_nocheck(answers, name, json_integer(*size)) == 0
                ? LDR_OK
                : ldr_out_of_memory(error);
 }
 
-ldr_status ldr_example_build(const ldr_known_plugin *plugin, const ldr_variant *variant,
+ldr_status ldr_example_build(const ldr_known_plugin *plugin, const ldr_tables *tables,
                              const json_t *description, ldr_example *example, ldr_error *error) {
     *example = (ldr_example){.plugin = plugin,
                              .stored = json_object_get(description, "stored"),
-                             .answers = json_pack("{s{}}", "rows")};
+                             .answers = json_pack("{s{}s{}}", "rows", "columns")};
     if (!example->answers)
         return ldr_out_of_memory(error);
-    ldr_scope scope = {.config = json_object_get(description, "config"),
-                       .probe = answer_probe,
-                       .probe_context = example};
+    const json_t *config = json_object_get(description, "config");
+    ldr_scope scope = {
+        .file = config, .config = config, .probe = answer_probe, .probe_context = example};
     ldr_schema *schema = &example->schema;
     bool claims;
-    LDR_TRY(ldr_evaluate_condition(variant->claims, &scope, &claims, error));
-    LDR_TRY(ldr_schema_build(variant, &scope, NULL, schema, error));
-    LDR_TRY(ldr_packing_build(schema, LDR_LAYOUT_HF, false, &schema->arena, &example->hf, error));
-    return ldr_packing_build(schema, LDR_LAYOUT_FUSED, schema->tied, &schema->arena,
-                             &example->fused, error);
+    LDR_TRY(ldr_evaluate_condition(tables->family->claims, &scope, &claims, error));
+    LDR_TRY(ldr_schema_build(tables, &scope, NULL, schema, error));
+    LDR_TRY(ldr_layout_build(schema, &(ldr_layout_choice){.name = "hf"}, &schema->arena,
+                             &example->hf, error));
+    return ldr_layout_build(schema, &(ldr_layout_choice){.name = "fused"}, &schema->arena,
+                            &example->fused, error);
 }
 
 void ldr_example_free(ldr_example *example) {

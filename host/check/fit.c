@@ -7,6 +7,8 @@
 #include "host/options/option.h"
 #include "host/plan/binding.h"
 
+#include <stdlib.h>
+
 /* Past this many comparisons, the rest of the names go without their nearest. */
 enum { MAX_COMPARISONS = 200000 };
 
@@ -52,52 +54,26 @@ static ldr_status add_name(json_t *names, const char *name, ldr_error *error) {
     return json_array_append_new(names, entry) == 0 ? LDR_OK : ldr_out_of_memory(error);
 }
 
-static const ldr_stored *find_stored(const ldr_binding *binding, const ldr_weight *weight,
-                                     int shard) {
-    const ldr_alias *alias;
-    return ldr_find_source(&binding->schema, &binding->stored_names, weight, shard, &alias);
-}
-
-/* Of two tied matrices, one is enough. */
-static bool has_twin(const ldr_binding *binding, const ldr_weight *weight) {
-    const ldr_schema *schema = &binding->schema;
-    return schema->tied && (weight == schema->head || weight == schema->embedding) &&
-           find_stored(binding, weight == schema->head ? schema->embedding : schema->head, 0);
-}
-
-static ldr_status list_unmatched(ldr_binding *binding, json_t *missing, json_t *unused,
-                                 ldr_error *error) {
-    const ldr_checkpoint *checkpoint = binding->checkpoint;
-    bool *used = LDR_NEW(&binding->arena, bool, checkpoint->tensors.count);
-    if (!used)
-        return ldr_out_of_memory(error);
-    for (size_t i = 0; i < binding->hf.count; i++) {
-        const ldr_weight *weight = binding->hf.packs[i].members[0];
-        const ldr_stored *stored = find_stored(binding, weight, 0);
-        if (stored)
-            used[stored - checkpoint->tensors.items] = true;
-        else if (!has_twin(binding, weight))
-            LDR_TRY(add_name(missing, weight->source, error));
-    }
-    const char *prefix = checkpoint->weights_prefix ? checkpoint->weights_prefix : "";
-    for (size_t i = 0; i < checkpoint->tensors.count; i++) {
-        const ldr_stored *stored = &checkpoint->tensors.items[i];
-        if (!used[i] && stored->shard == 0 && ldr_starts_with(stored->name, prefix) &&
-            !ldr_is_buffer(binding->schema.variant, stored->name))
-            LDR_TRY(add_name(unused, stored->name, error));
-    }
-    LDR_TRY(add_nearest(missing, unused, error));
-    return add_nearest(unused, missing, error);
-}
-
 /* An author who has not yet written `claims` still learns which names match. */
-static ldr_status assume_first_variant(ldr_binding *binding, const ldr_known_plugin *plugin) {
-    const ldr_variant *variant = LDR_ROWS(ldr_variant, plugin->tables.variants);
-    ldr_scope scope = ldr_binding_scope(binding);
-    binding->stored_names.base_prefix = variant->base_prefix;
-    LDR_TRY(ldr_schema_build(variant, &scope, NULL, &binding->schema, NULL));
-    return ldr_packing_build(&binding->schema, LDR_LAYOUT_HF, false, &binding->arena, &binding->hf,
-                             NULL);
+static ldr_status list_unmatched(ldr_binding *binding, const ldr_known_plugin *plugin,
+                                 json_t *missing, json_t *unused) {
+    const ldr_known_family *family =
+        binding->tables.family ? binding->tables.family : plugin->families;
+    ldr_mismatch mismatch = {0};
+    binding->plugin = plugin;
+    binding->stored_names.base_prefix = family->base_prefix;
+    ldr_status status = ldr_bind_family(binding, family, NULL, NULL);
+    if (status == LDR_OK)
+        status = ldr_bind_stored(binding, NULL, &mismatch, NULL);
+    for (size_t i = 0; status == LDR_OK && i < mismatch.missing.count; i++)
+        status = add_name(missing, mismatch.missing.items[i], NULL);
+    for (size_t i = 0; status == LDR_OK && i < mismatch.unused.count; i++)
+        status = add_name(unused, mismatch.unused.items[i], NULL);
+    free(mismatch.missing.items);
+    free(mismatch.unused.items);
+    LDR_TRY(status);
+    LDR_TRY(add_nearest(missing, unused, NULL));
+    return add_nearest(unused, missing, NULL);
 }
 
 ldr_status ldr_check_fit(const ldr_known_plugin *plugin, const ldr_checkpoint *checkpoint,
@@ -106,20 +82,17 @@ ldr_status ldr_check_fit(const ldr_known_plugin *plugin, const ldr_checkpoint *c
         return ldr_fail(error, LDR_ERROR_MODEL, "the weights are missing from %s",
                         checkpoint->path);
     ldr_binding binding;
-    const ldr_registry none = {0};
-    ldr_status status =
-        ldr_bind(checkpoint, NULL, &none, plugin, &ldr_default_settings, NULL, &binding, error);
+    ldr_registry none = {0};
+    ldr_settings settings = ldr_default_settings;
+    settings.layout = LDR_LAYOUT_HF;
+    ldr_status status = ldr_bind(checkpoint, NULL, &none, plugin, &settings, NULL, &binding, error);
     /* An export is cut into ranks, or fused: its names are not the tables' sources. */
     bool comparable = status == LDR_ERROR_MODEL && checkpoint->exported.layout == LDR_LAYOUT_UNSET;
-    ldr_status listed = LDR_OK;
-    if (comparable && !binding.plugin && binding.probes) {
-        const char *claims = LDR_ROWS(ldr_variant, plugin->tables.variants)->claims;
-        ldr_error_set(error, status, "no variant claims %s; the first has .claims = \"%s\"",
-                      checkpoint->path, claims);
-        listed = assume_first_variant(&binding, plugin);
-    }
-    if (comparable && listed == LDR_OK && binding.hf.count > 0)
-        listed = list_unmatched(&binding, missing, unused, NULL);
+    comparable &= binding.probes != NULL;
+    if (comparable && !binding.tables.family)
+        ldr_error_set(error, status, "no family claims %s; the first has .claims = \"%s\"",
+                      checkpoint->path, plugin->families->claims);
+    ldr_status listed = comparable ? list_unmatched(&binding, plugin, missing, unused) : LDR_OK;
     ldr_binding_free(&binding);
     return listed == LDR_ERROR_MEMORY ? ldr_out_of_memory(error) : status;
 }

@@ -3,14 +3,15 @@
 #define LDR_CHECK_PLUGIN_H
 
 #include "host/formats/checkpoint.h"
-#include "host/layout/layout.h"
+#include "host/layout/slice.h"
 
-/* An example is a small model that a variant's tables describe, as a JSON object:
+/* An example is a small model that a family's tables describe, as a JSON object:
  *   "config"   its configuration
  *   "stored"   the patterns that has() and rows() find, each with its rows
  *   "change"   how it differs from the first example, for messages; absent in that one
- * This gives a new list: one with every default, then one for each way to change a condition. */
-ldr_status ldr_examples_of(const ldr_variant *variant, json_t **examples, ldr_error *error);
+ * This gives a new list: the family's own. If it has none they are invented: one with every
+ * default, then one for each way to change a condition. */
+ldr_status ldr_examples_of(const ldr_tables *tables, json_t **examples, ldr_error *error);
 
 /* An example worked out. It may not move. */
 typedef struct ldr_example {
@@ -18,11 +19,11 @@ typedef struct ldr_example {
     const json_t *stored;
     json_t *answers; /* what the tables asked of has() and rows(), as an export records it */
     ldr_schema schema;
-    ldr_packing hf, fused;
+    ldr_layout_tensors hf, fused;
 } ldr_example;
 
 /* Free it after a failure too. */
-ldr_status ldr_example_build(const ldr_known_plugin *plugin, const ldr_variant *variant,
+ldr_status ldr_example_build(const ldr_known_plugin *plugin, const ldr_tables *tables,
                              const json_t *description, ldr_example *example, ldr_error *error);
 void ldr_example_free(ldr_example *example);
 

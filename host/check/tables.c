@@ -34,22 +34,23 @@ static const struct promise *promise_for(const char *name) {
     return NULL;
 }
 
-static long long value_of(const ldr_schema *schema, const char *name) {
-    return json_integer_value(json_object_get(schema->values, name));
+static long long value_of(const ldr_schema *schema, const char *name, int64_t layer) {
+    return json_integer_value(ldr_value_of(schema, name, layer));
 }
 
 /* What one of `tp` ranks holds. */
-static int64_t size_of(const ldr_schema *schema, width which, int tp) {
-    int64_t heads = value_of(schema, "heads") / tp;
+static int64_t size_of(const ldr_schema *schema, width which, int64_t layer, int tp) {
+    int64_t heads = value_of(schema, "heads", layer) / tp;
     const int64_t sizes[] = {
-        [HIDDEN] = value_of(schema, "hidden"),
+        [HIDDEN] = value_of(schema, "hidden", layer),
         [VOCABULARY] = (schema->vocab + tp - 1) / tp,
-        [QKV] = heads + 2 * LDR_MAX(schema->kv_heads / tp, 1),
+        [QKV] = heads + 2 * LDR_MAX(value_of(schema, "kv_heads", layer) / tp, 1),
         [ATTENDED] = heads,
-        [FFN] = value_of(schema, "ffn") / tp,
+        [FFN] = value_of(schema, "ffn", layer) / tp,
     };
     int64_t size = sizes[which];
-    if ((which == QKV || which == ATTENDED) && !ldr_multiply(size, schema->head_dim, &size))
+    if ((which == QKV || which == ATTENDED) &&
+        !ldr_multiply(size, value_of(schema, "head_dim", layer), &size))
         return INT64_MAX;
     return size;
 }
@@ -58,24 +59,28 @@ static ldr_status keep_promises(const ldr_example *example, int tp, const char *
                                 ldr_error *error) {
     const ldr_schema *schema = &example->schema;
     for (size_t i = 0; i < example->fused.count; i++) {
-        const ldr_layout_tensor *pack = &example->fused.packs[i];
-        const struct promise *promise = promise_for(pack->name);
-        if (!promise)
+        const ldr_layout_tensor *tensor = &example->fused.items[i];
+        int64_t layer = ldr_weight_layer(ldr_first_weight(tensor));
+        const struct promise *promise = promise_for(tensor->name);
+        /* A newer family states its attention's widths, which need not be the usual ones. */
+        bool attends = strstr(tensor->name, ".attn.");
+        if (!promise || (attends && !schema->tables->family->variant))
             continue;
-        int64_t found[2] = {0}, expected[2];
-        int ndim = ldr_pack_shape(pack, tp, found), expected_ndim = promise->shape[1] ? 2 : 1;
+        ldr_geometry geometry = ldr_geometry_of(tensor, (ldr_position){0, tp, 1});
+        int64_t found[LDR_MAX_WEIGHT_AXES + 1] = {0}, expected[2];
+        int ndim = ldr_geometry_shape(&geometry, found), expected_ndim = promise->shape[1] ? 2 : 1;
         for (int axis = 0; axis < expected_ndim; axis++)
-            expected[axis] = size_of(schema, promise->shape[axis], tp);
+            expected[axis] = size_of(schema, promise->shape[axis], layer, tp);
         if (ndim == expected_ndim && memcmp(found, expected, ndim * sizeof *found) == 0)
             continue;
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "%s has the shape %s at tp %d, where engines expect %s (hidden %lld, heads "
                         "%lld, kv_heads %lld, head_dim %lld, ffn %lld, vocab %lld). %s",
-                        pack->name, ldr_shape_text(found, ndim).text, tp,
-                        ldr_shape_text(expected, expected_ndim).text, value_of(schema, "hidden"),
-                        value_of(schema, "heads"), value_of(schema, "kv_heads"),
-                        value_of(schema, "head_dim"), value_of(schema, "ffn"),
-                        value_of(schema, "vocab"), advice);
+                        tensor->name, ldr_shape_text(found, ndim).text, tp,
+                        ldr_shape_text(expected, expected_ndim).text,
+                        value_of(schema, "hidden", layer), value_of(schema, "heads", layer),
+                        value_of(schema, "kv_heads", layer), value_of(schema, "head_dim", layer),
+                        value_of(schema, "ffn", layer), value_of(schema, "vocab", layer), advice);
     }
     return LDR_OK;
 }
@@ -86,6 +91,13 @@ ldr_status ldr_check_shapes(ldr_example *example, ldr_error *error) {
         ldr_hf_config(&example->schema, LDR_F32, example->schema.tied, &config, error);
     json_decref(config);
     LDR_TRY(status);
+    ldr_table layouts = example->schema.tables->layouts;
+    for (uint32_t i = 0; i < layouts.count; i++) {
+        ldr_layout_choice choice = {.name = LDR_ROWS(ldr_value, layouts)[i].name};
+        ldr_layout_tensors layout;
+        LDR_TRY(
+            ldr_layout_build(&example->schema, &choice, &example->schema.arena, &layout, error));
+    }
     return keep_promises(example, 1, "Check its rows, columns and LDR_PART_TARGET_TRANSPOSED",
                          error);
 }
@@ -93,18 +105,22 @@ ldr_status ldr_check_shapes(ldr_example *example, ldr_error *error) {
 static ldr_status check_stages(const ldr_schema *schema, ldr_error *error) {
     for (size_t i = 0; i < schema->weights.count; i++) {
         const ldr_weight *weight = &schema->weights.items[i];
-        bool is_last = weight == schema->head || ldr_starts_with(weight->target, "final_norm.");
-        bool goes_last = weight->part->flags & LDR_PART_LAST_STAGE;
+        bool is_last =
+            weight == schema->head || ldr_starts_with(weight->row->fused.pattern, "final_norm.");
+        bool goes_last = weight->row->last_stage;
         if (is_last && !goes_last)
-            return ldr_fail(error, LDR_ERROR_MODEL, "%s needs LDR_PART_LAST_STAGE", weight->target);
+            return ldr_fail(error, LDR_ERROR_MODEL, "%s must come after the layers%s",
+                            weight->row->fused.pattern,
+                            schema->tables->family->variant ? ": it needs LDR_PART_LAST_STAGE"
+                                                            : "");
         if (weight == schema->embedding && goes_last)
-            return ldr_fail(error, LDR_ERROR_MODEL, "embedding must not have LDR_PART_LAST_STAGE");
+            return ldr_fail(error, LDR_ERROR_MODEL, "embedding must come before the layers");
     }
     return LDR_OK;
 }
 
 ldr_status ldr_check_splits(ldr_example *example, ldr_error *error) {
-    LDR_TRY(ldr_check_split(&example->schema, LDR_CHECK_TP, LDR_CHECK_PP, error));
+    LDR_TRY(ldr_check_split(&example->schema, LDR_CHECK_TP, LDR_CHECK_PP, 1, error));
     LDR_TRY(check_stages(&example->schema, error));
     return keep_promises(example, LDR_CHECK_TP, "Check its split", error);
 }
@@ -132,7 +148,7 @@ static ldr_status visit_module(void *context, const void *row, const ldr_scope *
     LDR_TRY(ldr_name_of(module->stored ? module->stored : module->name, scope,
                         &owners->example->schema.arena, &name, error));
     for (size_t i = 0; i < owners->example->hf.count; i++) {
-        const char *source = owners->example->hf.packs[i].name;
+        const char *source = owners->example->hf.items[i].name;
         owners->owned[i] |= ldr_starts_with(source, name) && source[strlen(name)] == '.';
     }
     return LDR_OK;
@@ -150,18 +166,19 @@ static ldr_status check_alias(const ldr_variant *variant, const ldr_alias *alias
 }
 
 ldr_status ldr_check_modules(ldr_example *example, ldr_error *error) {
-    const ldr_variant *variant = example->schema.variant;
-    for (uint32_t i = 0; i < variant->aliases.count; i++)
+    const ldr_tables *tables = example->schema.tables;
+    const ldr_variant *variant = tables->family->variant;
+    for (uint32_t i = 0; variant && i < variant->aliases.count; i++)
         LDR_TRY(check_alias(variant, &LDR_ROWS(ldr_alias, variant->aliases)[i], error));
     ownership owners = {example, LDR_NEW(&example->schema.arena, bool, example->hf.count)};
     if (!owners.owned)
         return ldr_out_of_memory(error);
-    LDR_TRY(ldr_schema_expand(&example->schema, variant->modules, visit_module, &owners, error));
-    for (size_t i = 0; variant->modules.count > 0 && i < example->hf.count; i++)
+    LDR_TRY(ldr_schema_expand(&example->schema, tables->modules, visit_module, &owners, error));
+    for (size_t i = 0; tables->modules.count > 0 && i < example->hf.count; i++)
         if (!owners.owned[i])
             return ldr_fail(error, LDR_ERROR_MODEL,
                             "%s lies in no module, so a device map would miss it. Add a row to "
                             "modules",
-                            example->hf.packs[i].name);
+                            example->hf.items[i].name);
     return LDR_OK;
 }

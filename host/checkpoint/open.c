@@ -140,6 +140,7 @@ ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnin
 void ldr_checkpoint_close(ldr_checkpoint *checkpoint) {
     json_decref(checkpoint->config);
     json_decref(checkpoint->exported.probes);
+    json_decref(checkpoint->exported.rules);
     free(checkpoint->tensors.items);
     free(checkpoint->digests.items);
     ldr_map_free(&checkpoint->positions);

@@ -34,13 +34,14 @@ const cli_command cli_commands[] = {
 const cli_flag cli_flags[] = {
     {"plugin", "NAME|FILE", CLI_MODEL, "the model's family; detected by default", false},
     {"plugin-dir", "DIR", CLI_PLUGINS, "look for plugins here first; repeatable", false},
-    {"layout", "LAYOUT", CLI_MODEL, "fused (default), hf or raw", false},
+    {"layout", "LAYOUT", CLI_MODEL, "fused, hf, vllm, transformers, raw, or a layout file", false},
     {"dtype", "DTYPE", CLI_MODEL, "auto (as stored), fp32, fp16 or bf16", false},
     {"lora", "DIR", CLI_MODEL, "merge a PEFT adapter", false},
     {"allow-unused", NULL, CLI_MODEL, "only warn of stored tensors that nothing uses", false},
 
     {"tp", "N", CLI_RANKS, "split each layer across N ranks", false},
     {"pp", "N", CLI_RANKS, "split the layers into N stages", false},
+    {"ep", "N", CLI_RANKS, "deal whole experts to N groups of the tp ranks", false},
     {"dp", "N", CLI_RANKS, "replicas of those ranks", false},
     {"rank", "R", CLI_RANKS, "only this rank; default: the launcher's, or all", false},
 

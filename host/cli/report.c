@@ -83,9 +83,11 @@ void cli_describe_model(const json_t *report, cli_table *table) {
     cli_cell(table, "%s", tensors(report).text);
     if (tp * pp > 1) {
         bool one = json_is_integer(json_object_get(report, "rank"));
+        int64_t ep = cli_int_at(report, "ep");
         cli_cell(table, "Ranks");
-        cli_cell(table, "%s %" PRId64 ", at tp %" PRId64 " and pp %" PRId64, one ? "rank" : "all",
-                 one ? cli_int_at(report, "rank") : tp * pp, tp, pp);
+        cli_cell(table, "%s %" PRId64 ", at tp %" PRId64 "%s and pp %" PRId64, one ? "rank" : "all",
+                 one ? cli_int_at(report, "rank") : tp * pp, tp,
+                 ep > 1 ? cli_format(", ep %" PRId64, ep).text : "", pp);
     }
 }
 

@@ -3,9 +3,9 @@
 #define LDR_EXPORT_EXPORT_H
 
 #include "host/base/progress.h"
+#include "host/formats/outputs.h"
 #include "host/formats/peft/adapter.h"
 #include "host/load/bands.h"
-#include "host/plan/outputs.h"
 
 /* Fills the bands, and adds their bytes to the progress. */
 typedef ldr_status (*ldr_fill_fn)(void *context, const ldr_band *bands, size_t count,

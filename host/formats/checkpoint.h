@@ -45,9 +45,9 @@ typedef enum ldr_sharding {
 /* What an export says about itself. */
 typedef struct ldr_export_header {
     ldr_layout layout; /* UNSET if the checkpoint is no export of ours */
-    int tp, pp;
-    const char *plugin; /* NULL for raw */
-    json_t *probes;     /* see ldr_outputs; owned; may be NULL */
+    int tp, pp, ep;
+    const char *plugin;     /* NULL for raw */
+    json_t *probes, *rules; /* see ldr_outputs; owned; each may be NULL */
     /* The tensors of ranks that repeat another, which only a verification reads. */
     const ldr_stored *replicas;
     size_t replica_count;

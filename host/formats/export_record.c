@@ -105,10 +105,12 @@ static ldr_status read_version(const reader *self) {
 
 static ldr_status read_layout(const reader *self, ldr_layout *layout) {
     const char *text = text_at(self, LDR_KEY_LAYOUT);
-    for (*layout = LDR_LAYOUT_FUSED; text && *layout <= LDR_LAYOUT_PARTS; ++*layout)
-        if (ldr_equal(text, ldr_layout_name(*layout)))
-            return LDR_OK;
-    return malformed(self, LDR_KEY_LAYOUT, "fused, hf, raw or parts");
+    *layout = text ? ldr_layout_named(text) : LDR_LAYOUT_UNSET;
+    if (*layout == LDR_LAYOUT_UNSET)
+        return malformed(self, LDR_KEY_LAYOUT, "a layout's name");
+    bool needs_rules =
+        *layout > LDR_LAYOUT_PARTS && !json_object_get(self->metadata, LDR_KEY_RULES);
+    return needs_rules ? malformed(self, LDR_KEY_RULES, "a JSON object") : LDR_OK;
 }
 
 static ldr_status read_position(const reader *self, ldr_record *record) {
@@ -121,6 +123,11 @@ static ldr_status read_position(const reader *self, ldr_record *record) {
     int most = is_rank && record->layout != LDR_LAYOUT_RAW ? LDR_MAX_RANKS : 1;
     LDR_TRY(read_number(self, LDR_KEY_TP, 1, most, &record->tp));
     LDR_TRY(read_number(self, LDR_KEY_PP, 1, most / record->tp, &record->pp));
+    record->ep = 1;
+    if (json_object_get(self->metadata, LDR_KEY_EP))
+        LDR_TRY(read_number(self, LDR_KEY_EP, 1, record->tp, &record->ep));
+    if (record->tp % record->ep != 0)
+        return malformed(self, LDR_KEY_EP, "a divisor of tp");
     if (is_rank)
         return read_number(self, LDR_KEY_RANK, 0, INT32_MAX, &record->rank);
     record->rank = -1;
@@ -215,6 +222,7 @@ static ldr_status adopt(const reader *self, const ldr_record *record, ldr_checkp
     exported->layout = record->layout;
     exported->tp = record->tp;
     exported->pp = record->pp;
+    exported->ep = record->ep;
     const char *plugin = text_at(self, LDR_KEY_PLUGIN);
     /* A name, never a path: a model must not choose code to load. */
     if (plugin ? strchr(plugin, '/') != NULL : record->layout != LDR_LAYOUT_RAW)
@@ -222,6 +230,7 @@ static ldr_status adopt(const reader *self, const ldr_record *record, ldr_checkp
     if (plugin && !(exported->plugin = ldr_arena_string(&checkpoint->arena, plugin)))
         return ldr_out_of_memory(self->error);
     LDR_TRY(read_object(self, LDR_KEY_PROBES, &exported->probes));
+    LDR_TRY(read_object(self, LDR_KEY_RULES, &exported->rules));
     if (checkpoint->config)
         return LDR_OK;
     LDR_TRY(read_object(self, LDR_KEY_CONFIG, &checkpoint->config));
@@ -281,7 +290,7 @@ ldr_status ldr_records_agree(const ldr_checkpoint *checkpoint, ldr_error *error)
         if (!record->intact)
             continue;
         if (later && (!ldr_equal(describe(record).text, describe(later).text) ||
-                      record->shards != later->shards))
+                      record->shards != later->shards || record->ep != later->ep))
             return ldr_fail(error, LDR_ERROR_MODEL,
                             "%s mixes files of different exports, whose weights, adapter or "
                             "settings differ: %s has %s, and %s has %s. Export all of them again, "
@@ -328,6 +337,7 @@ void ldr_records_forget(ldr_checkpoint *checkpoint) {
         checkpoint->config_path = NULL;
     }
     json_decref(checkpoint->exported.probes);
+    json_decref(checkpoint->exported.rules);
     checkpoint->exported =
         (ldr_export_header){.damaged_header = checkpoint->exported.damaged_header};
 }

@@ -5,7 +5,9 @@
 
 #include "host/formats/checkpoint.h"
 
-#define LDR_EXPORT_VERSION 1
+/* The newest that is read. An export is written as version 1 unless it needs --ep or a newer
+ * layout. */
+#define LDR_EXPORT_VERSION 2
 #define LDR_CRC_DIGITS 8
 
 #define LDR_KEY_VERSION "loader.version"
@@ -13,12 +15,14 @@
 #define LDR_KEY_LAYOUT "loader.layout"
 #define LDR_KEY_TP "loader.tp"
 #define LDR_KEY_PP "loader.pp"
+#define LDR_KEY_EP "loader.ep"
 #define LDR_KEY_RANK "loader.rank"
 #define LDR_KEY_SHARD "loader.shard"
 #define LDR_KEY_SHARDS "loader.shards"
 #define LDR_KEY_PLUGIN "loader.plugin"
 #define LDR_KEY_CONFIG "loader.config"
 #define LDR_KEY_PROBES "loader.probes"
+#define LDR_KEY_RULES "loader.rules"
 #define LDR_KEY_FILES "loader.files"
 #define LDR_KEY_SHAPES "loader.shapes"
 #define LDR_KEY_CHECKSUM "loader.xxh3." /* and the tensor's name */
@@ -49,7 +53,7 @@ typedef struct ldr_record {
     bool intact; /* the file has a record, and the tensors that it describes; else all is zero */
     char fingerprint[33];
     ldr_layout layout;
-    int tp, pp;
+    int tp, pp, ep;
     int rank;          /* -1 in a whole model */
     int shard, shards; /* from 1; both 0 in a rank */
     bool knows_set;    /* one process wrote all of the set, whose LDR_KEY_SET follows */

@@ -86,14 +86,18 @@ static bool put_seals(json_t *record, const ldr_writer *writer, const ldr_group 
 
 json_t *ldr_group_record(const ldr_writer *writer, const ldr_group *group, json_t *record) {
     const ldr_outputs *outputs = writer->outputs;
-    if (put_number(record, LDR_KEY_VERSION, LDR_EXPORT_VERSION) &&
+    int version = outputs->layout > LDR_LAYOUT_PARTS || outputs->ep > 1 ? 2 : 1;
+    if (put_number(record, LDR_KEY_VERSION, version) &&
         put(record, LDR_KEY_FINGERPRINT, json_string(writer->fingerprint)) &&
         put(record, LDR_KEY_LAYOUT, json_string(ldr_layout_name(outputs->layout))) &&
         put_number(record, LDR_KEY_TP, outputs->tp) &&
-        put_number(record, LDR_KEY_PP, outputs->pp) && put_position(record, group) &&
+        put_number(record, LDR_KEY_PP, outputs->pp) &&
+        (outputs->ep <= 1 || put_number(record, LDR_KEY_EP, outputs->ep)) &&
+        put_position(record, group) &&
         (!outputs->plugin || put(record, LDR_KEY_PLUGIN, json_string(outputs->plugin))) &&
         put_json(record, LDR_KEY_CONFIG, outputs->config) &&
         put_json(record, LDR_KEY_PROBES, outputs->probes) &&
+        put_json(record, LDR_KEY_RULES, outputs->rules) &&
         put_json(record, LDR_KEY_FILES, writer->side_file_names) && put_tensors(record, group) &&
         put_seals(record, writer, group))
         return record;

@@ -4,7 +4,7 @@
 #ifndef LDR_FORMATS_WRITER_H
 #define LDR_FORMATS_WRITER_H
 
-#include "host/plan/outputs.h"
+#include "host/formats/outputs.h"
 #include "host/storage/source.h"
 #include "host/storage/staging.h"
 

@@ -19,25 +19,34 @@ static size_t elements_of(const ldr_stored *stored) {
     return (size_t)(extent.rows * extent.columns);
 }
 
-ldr_status ldr_factors_want(ldr_factor_store *store, const ldr_layout_tensor *pack,
+static ldr_status want_delta(ldr_factor_store *store, const ldr_bound_delta *delta,
+                             ldr_error *error) {
+    if (!store->factors)
+        store->factors = LDR_NEW(&store->arena, ldr_factors, store->binding->delta_count);
+    if (!store->factors)
+        return ldr_out_of_memory(error);
+    size_t index = (size_t)(delta - store->binding->deltas);
+    ldr_factors *factors = &store->factors[index];
+    if (factors->inputs)
+        return LDR_OK;
+    factors->inputs = LDR_NEW(&store->arena, float, elements_of(delta->lora->a));
+    factors->outputs = LDR_NEW(&store->arena, float, elements_of(delta->lora->b));
+    return factors->inputs && factors->outputs && LDR_PUSH(&store->wanted, index)
+               ? LDR_OK
+               : ldr_out_of_memory(error);
+}
+
+ldr_status ldr_factors_want(ldr_factor_store *store, const ldr_output_source *output,
                             ldr_error *error) {
-    const ldr_binding *binding = store->binding;
-    for (size_t i = 0; pack && i < pack->count; i++) {
-        const ldr_bound_delta *edit = ldr_origin_of(binding, pack->members[i])->edit;
-        if (!edit || !edit->change->a)
-            continue;
-        if (!store->factors)
-            store->factors = LDR_NEW(&store->arena, ldr_factors, binding->edit_count);
-        if (!store->factors)
-            return ldr_out_of_memory(error);
-        size_t index = (size_t)(edit - binding->edits);
-        ldr_factors *factors = &store->factors[index];
-        if (factors->inputs)
-            continue;
-        factors->inputs = LDR_NEW(&store->arena, float, elements_of(edit->change->a));
-        factors->outputs = LDR_NEW(&store->arena, float, elements_of(edit->change->b));
-        if (!factors->inputs || !factors->outputs || !LDR_PUSH(&store->wanted, index))
-            return ldr_out_of_memory(error);
+    if (!output->tensor || store->binding->delta_count == 0)
+        return LDR_OK;
+    ldr_geometry geometry = ldr_geometry_of(output->tensor, output->position);
+    for (size_t i = 0; i < output->tensor->count; i++) {
+        const ldr_origin *origins =
+            ldr_origin_of(store->binding, output->tensor->members[i].weight, geometry.first_sheet);
+        for (int64_t sheet = 0; sheet < geometry.sheets; sheet++)
+            if (origins[sheet].delta && origins[sheet].delta->lora->a)
+                LDR_TRY(want_delta(store, origins[sheet].delta, error));
     }
     return LDR_OK;
 }
@@ -104,18 +113,18 @@ static ldr_status sum_squares(const ldr_transfers *weight, ldr_extent extent, do
 
 static ldr_status measure_gains(ldr_factor_store *store, size_t index, pass *run,
                                 ldr_arena *scratch, ldr_transfers *weight, ldr_error *error) {
-    const ldr_bound_delta *edit = &store->binding->edits[index];
-    ldr_extent extent = {edit->change->b->shape[0], edit->change->a->shape[1]};
-    ldr_layout_tensor by_output = *edit->pack;
-    by_output.transposed = edit->outputs_are_columns;
+    const ldr_bound_delta *delta = &store->binding->deltas[index];
+    ldr_extent extent = {delta->lora->b->shape[0], delta->lora->a->shape[1]};
+    ldr_layout_tensor by_output = *delta->tensor;
+    by_output.transposed = delta->outputs_are_columns;
     float *gains = LDR_NEW(&store->arena, float, (size_t)extent.rows);
     double *sums = LDR_NEW(scratch, double, (size_t)extent.rows);
     if (!gains || !sums)
         return ldr_out_of_memory(error);
-    LDR_TRY(add_read(run, edit->change->magnitude, false, gains, error));
+    LDR_TRY(add_read(run, delta->lora->magnitude, false, gains, error));
     LDR_TRY(finish_pass(run, error));
-    LDR_TRY(ldr_compile_pack(store->binding, &by_output, LDR_UNSPLIT, LDR_F32, store->factors, 0,
-                             weight, error));
+    LDR_TRY(ldr_compile_tensor(store->binding, &by_output, LDR_UNSPLIT, LDR_F32, store->factors, 0,
+                               weight, error));
     LDR_TRY(sum_squares(weight, extent, sums, run, error));
     for (int64_t row = 0; row < extent.rows; row++) {
         gains[row] /= (float)sqrt(sums[row]);
@@ -123,7 +132,7 @@ static ldr_status measure_gains(ldr_factor_store *store, size_t index, pass *run
             return ldr_fail(
                 error, LDR_ERROR_MODEL,
                 "%s: DoRA cannot scale row %lld of %s: its length is zero or not finite",
-                edit->change->magnitude->file, (long long)row, edit->change->name);
+                delta->lora->magnitude->file, (long long)row, delta->lora->name);
     }
     store->factors[index].gains = gains;
     return LDR_OK;
@@ -131,14 +140,14 @@ static ldr_status measure_gains(ldr_factor_store *store, size_t index, pass *run
 
 static ldr_status load_wanted(ldr_factor_store *store, pass *run, ldr_error *error) {
     for (size_t i = 0; i < store->wanted.count; i++) {
-        const ldr_lora_delta *change = store->binding->edits[store->wanted.items[i]].change;
+        const ldr_lora_delta *lora = store->binding->deltas[store->wanted.items[i]].lora;
         const ldr_factors *factors = &store->factors[store->wanted.items[i]];
-        LDR_TRY(add_read(run, change->a, false, factors->inputs, error));
-        LDR_TRY(add_read(run, change->b, true, factors->outputs, error));
+        LDR_TRY(add_read(run, lora->a, false, factors->inputs, error));
+        LDR_TRY(add_read(run, lora->b, true, factors->outputs, error));
     }
     ldr_status status = finish_pass(run, error);
     for (size_t i = 0; status == LDR_OK && i < store->wanted.count; i++) {
-        if (!store->binding->edits[store->wanted.items[i]].change->magnitude)
+        if (!store->binding->deltas[store->wanted.items[i]].lora->magnitude)
             continue;
         ldr_arena scratch = {0};
         ldr_transfers weight = {0};

@@ -8,13 +8,13 @@
 /* Zero it, and set the binding. */
 typedef struct ldr_factor_store {
     const ldr_binding *binding;
-    ldr_factors *factors;    /* one per edit */
-    LDR_LIST(size_t) wanted; /* edits that have their memory and are still to be read */
+    ldr_factors *factors;    /* one per delta */
+    LDR_LIST(size_t) wanted; /* deltas that have their memory and are still to be read */
     ldr_arena arena;
 } ldr_factor_store;
 
-/* Notes the updates of a pack, which may be NULL. */
-ldr_status ldr_factors_want(ldr_factor_store *store, const ldr_layout_tensor *pack,
+/* Notes the deltas of an output. */
+ldr_status ldr_factors_want(ldr_factor_store *store, const ldr_output_source *output,
                             ldr_error *error);
 /* Reads what was noted. For DoRA that takes a pass over the weight, to measure its rows. The
  * progress stands still meanwhile, but can cancel. */

@@ -1,5 +1,6 @@
 #include "host/load/fill.h"
 
+#include "host/base/text.h"
 #include "host/checkpoint/repeats.h"
 #include "host/plan/coverage.h"
 #include "host/storage/network.h"
@@ -51,15 +52,16 @@ static ldr_status answer_overflow(ldr_fill *fill, size_t output, ldr_error *erro
     const ldr_output *tensor = &fill->bound->outputs.items[output];
     ldr_error why;
     ldr_error_set(&why, LDR_ERROR_MODEL, "%s", tensor->name);
-    const ldr_origin *origin =
-        made_of->pack ? ldr_origin_of(fill->bound->binding, made_of->pack->members[0]) : NULL;
-    for (size_t i = 0; origin && i < made_of->pack->count; i++) {
-        const char *source = made_of->pack->members[i]->source;
-        if (source && source != tensor->name)
-            ldr_error_append(&why, "%s%s", i ? ", " : " (from ", source);
-        if (source && source != tensor->name && i + 1 == made_of->pack->count)
-            ldr_error_append(&why, ")");
+    const char *listed = tensor->name;
+    for (size_t i = 0; made_of->tensor && i < made_of->tensor->count; i++) {
+        const char *stored = made_of->tensor->members[i].weight->name;
+        if (!stored || made_of->tensor->sheet > 0 || ldr_equal(stored, listed))
+            continue;
+        ldr_error_append(&why, "%s%s", listed == tensor->name ? " (from " : ", ", stored);
+        listed = stored;
     }
+    if (listed != tensor->name)
+        ldr_error_append(&why, ")");
     ldr_error_append(&why, " overflows %s: a finite value is too large for it and becomes infinite",
                      ldr_dtype_of(tensor->dtype)->torch_name);
     if (!fill->settings->allow_overflow)
@@ -74,8 +76,7 @@ static ldr_status run_requests(ldr_fill *fill, const ldr_request *requests, size
                                ldr_target *targets, ldr_transfers *transfers,
                                ldr_progress *progress, ldr_error *error) {
     for (size_t i = 0; i < count; i++)
-        LDR_TRY(
-            ldr_factors_want(&fill->factors, fill->bound->made_of[requests[i].output].pack, error));
+        LDR_TRY(ldr_factors_want(&fill->factors, &fill->bound->made_of[requests[i].output], error));
     LDR_TRY(ldr_factors_load(&fill->factors, fill->pipeline, progress, error));
     for (size_t i = 0; i < count; i++) {
         targets[i] = requests[i].target;

@@ -1,96 +1,115 @@
 #include "host/model/description.h"
 
-#include "host/base/text.h"
+#include "host/json/hjson.h"
+#include "host/model/values.h"
 
-#include <math.h>
+#include <string.h>
 
-static const char *const dimensions[] = {"layers",   "hidden", "heads", "kv_heads",
-                                         "head_dim", "ffn",    "vocab"};
-
-/* Takes over `value`. False when memory runs out. */
-static bool set_path(json_t *root, const char *path, json_t *value) {
-    for (const char *dot; value && (dot = strchr(path, '.')); path = dot + 1) {
-        bool list = dot[1] >= '0' && dot[1] <= '9';
-        json_t *inner = json_object_getn(root, path, (size_t)(dot - path));
-        if (list ? !json_is_array(inner) : !json_is_object(inner)) {
-            inner = list ? json_array() : json_object();
-            if (json_object_setn_new(root, path, (size_t)(dot - path), inner) != 0) {
-                json_decref(value);
-                return false;
-            }
-        }
-        if (list)
-            return json_array_append_new(inner, value) == 0;
-        root = inner;
-    }
-    return json_object_set_new(root, path, value) == 0;
+/* The part of a configuration that describes the text model. */
+static json_t *text_part(const ldr_tables *tables, const json_t *file) {
+    json_t *part = tables->text_config ? json_object_get(file, tables->text_config) : NULL;
+    return json_is_object(part) ? part : (json_t *)file;
 }
 
-static ldr_status check_value(const char *name, ldr_result *result, ldr_error *error) {
-    int64_t size;
-    for (size_t i = 0; i < LDR_COUNT(dimensions); i++)
-        if (ldr_equal(name, dimensions[i]))
-            return ldr_result_size(result, 1, &size, error);
-    if (ldr_equal(name, "tied")) {
-        bool tied;
-        LDR_TRY(ldr_result_condition(result, &tied, error));
-        *result = (ldr_result){.kind = LDR_BOOLEAN, .number = tied};
-    }
-    bool numeric = ldr_equal(name, "norm_eps") || ldr_equal(name, "rope_theta");
-    if (result->kind == LDR_NUMBER ? !isfinite(result->number)
-                                   : numeric && result->kind != LDR_NULL)
-        return ldr_fail(error, LDR_ERROR_MODEL, "%.*s is not a finite number",
-                        result->key ? result->key_length : 2, result->key ? result->key : "it");
-    return LDR_OK;
-}
-
-/* Evaluates each row into `object`. Null is stored only under a plain name, and if `keep_null`. */
-static ldr_status evaluate_table(ldr_table table, const ldr_scope *scope, const json_t *overrides,
-                                 bool keep_null, json_t *object, ldr_error *error) {
-    for (uint32_t i = 0; i < table.count; i++) {
-        const ldr_value *row = &LDR_ROWS(ldr_value, table)[i];
-        const json_t *given = json_object_get(overrides, row->name);
-        ldr_result result = ldr_result_of(given);
-        ldr_status status = given ? LDR_OK : ldr_evaluate(row->expression, scope, &result, error);
-        if (status == LDR_OK)
-            status = check_value(row->name, &result, error);
-        if (status != LDR_OK) {
-            ldr_error_prepend(error, "cannot work out %s = %s: ", row->name, row->expression);
-            return status;
+/* A key that is absent takes its default. One that is null stays null, as in transformers. */
+static ldr_status apply_defaults(ldr_schema *schema, ldr_error *error) {
+    json_t *stated = text_part(schema->tables, schema->scope.file);
+    schema->scope.config = schema->config = json_object();
+    if (!schema->config || (stated && json_object_update(schema->config, stated) != 0))
+        return ldr_out_of_memory(error);
+    for (const char *const *text = schema->tables->defaults; *text; text++) {
+        json_t *defaults;
+        LDR_TRY(ldr_hjson_parse(*text, strlen(*text), LDR_SYNTAX_HJSON, "its defaults", &defaults,
+                                error));
+        bool is_object = json_is_object(defaults);
+        const char *key;
+        json_t *value;
+        int failed = 0;
+        json_object_foreach(defaults, key, value) {
+            if (!json_object_get(schema->config, key))
+                failed |= json_object_set(schema->config, key, value);
         }
-        if (result.kind == LDR_NULL && (!keep_null || strchr(row->name, '.')))
-            continue;
-        if (!set_path(object, row->name, ldr_result_json(&result)))
+        json_decref(defaults);
+        if (!is_object)
+            return ldr_fail(error, LDR_ERROR_MODEL, "its defaults are not keys and values");
+        if (failed)
             return ldr_out_of_memory(error);
     }
     return LDR_OK;
 }
 
-static int64_t dimension(const ldr_schema *schema, const char *name) {
-    return json_integer_value(json_object_get(schema->values, name));
+const json_t *ldr_value_of(const ldr_schema *schema, const char *name, int64_t layer) {
+    const json_t *own = json_object_get(json_array_get(schema->layer_values, (size_t)layer), name);
+    return own ? own : json_object_get(schema->values, name);
 }
 
-ldr_status ldr_evaluate_values(ldr_schema *schema, const json_t *overrides, ldr_error *error) {
+static long long dimension(const ldr_schema *schema, const char *name, int64_t layer) {
+    return json_integer_value(ldr_value_of(schema, name, layer));
+}
+
+static ldr_status check_heads(const ldr_schema *schema, int64_t layer, ldr_error *error) {
+    long long heads = dimension(schema, "heads", layer), kv = dimension(schema, "kv_heads", layer);
+    if (heads % kv == 0)
+        return LDR_OK;
+    return ldr_fail(error, LDR_ERROR_MODEL, "%lld heads cannot share %lld key/value heads", heads,
+                    kv);
+}
+
+static ldr_status describe_layers(ldr_schema *schema, ldr_error *error) {
+    if (schema->tables->layer_values.count == 0)
+        return LDR_OK;
+    schema->layer_values = json_array();
+    ldr_scope scope = schema->scope;
+    for (int64_t layer = 0; layer < schema->layers; layer++) {
+        json_t *values = json_object();
+        if (json_array_append_new(schema->layer_values, values) != 0)
+            return ldr_out_of_memory(error);
+        scope.indices[0] = layer;
+        scope.layer_values = values;
+        LDR_TRY(ldr_evaluate_values(schema->tables->layer_values, &scope, NULL, values, error));
+        LDR_TRY(check_heads(schema, layer, error));
+    }
+    return LDR_OK;
+}
+
+ldr_status ldr_describe(ldr_schema *schema, const json_t *overrides, ldr_error *error) {
+    LDR_TRY(apply_defaults(schema, error));
     schema->scope.values = schema->values = json_object();
     if (!schema->values)
         return ldr_out_of_memory(error);
-    LDR_TRY(evaluate_table(schema->variant->values, &schema->scope, overrides, true, schema->values,
-                           error));
-    for (size_t i = 0; i < LDR_COUNT(dimensions); i++)
-        if (dimension(schema, dimensions[i]) == 0)
-            return ldr_fail(error, LDR_ERROR_MODEL, "the plugin's values lack %s", dimensions[i]);
-    schema->layers = dimension(schema, "layers");
-    schema->kv_heads = dimension(schema, "kv_heads");
-    schema->head_dim = dimension(schema, "head_dim");
-    schema->vocab = dimension(schema, "vocab");
+    LDR_TRY(ldr_evaluate_values(schema->tables->values, &schema->scope, overrides, schema->values,
+                                error));
+    for (const char *const *name = ldr_dimensions; *name; name++)
+        if (dimension(schema, *name, -1) == 0)
+            return ldr_fail(error, LDR_ERROR_MODEL, "the plugin's values lack %s", *name);
+    schema->layers = dimension(schema, "layers", -1);
+    schema->vocab = dimension(schema, "vocab", -1);
     schema->tied = json_is_true(json_object_get(schema->values, "tied"));
     if (schema->layers > LDR_MAX_LAYERS)
         return ldr_fail(error, LDR_ERROR_MODEL, "the model has %lld layers, and the limit is %d",
                         (long long)schema->layers, LDR_MAX_LAYERS);
-    if (dimension(schema, "heads") % schema->kv_heads != 0)
-        return ldr_fail(error, LDR_ERROR_MODEL, "%lld heads cannot share %lld key/value heads",
-                        (long long)dimension(schema, "heads"), (long long)schema->kv_heads);
-    return LDR_OK;
+    LDR_TRY(check_heads(schema, -1, error));
+    return describe_layers(schema, error);
+}
+
+/* NULL when memory runs out. */
+static json_t *per_layer(const ldr_schema *schema) {
+    json_t *lists = json_object(), *value;
+    const char *name;
+    int failed = 0;
+    json_object_foreach(json_array_get(schema->layer_values, 0), name, value) {
+        if (name[0] == '_')
+            continue;
+        json_t *list = json_array();
+        for (int64_t layer = 0; layer < schema->layers; layer++) {
+            json_t *own = (json_t *)ldr_value_of(schema, name, layer);
+            failed |= json_array_append(list, own ? own : json_null());
+        }
+        failed |= json_object_set_new(lists, name, list);
+    }
+    if (failed)
+        json_decref(lists);
+    return failed ? NULL : lists;
 }
 
 json_t *ldr_description(const ldr_schema *schema, bool tied) {
@@ -101,6 +120,8 @@ json_t *ldr_description(const ldr_schema *schema, bool tied) {
         if (name[0] != '_')
             failed |= json_object_set(description, name, value);
     }
+    if (schema->layer_values)
+        failed |= json_object_set_new(description, "per_layer", per_layer(schema));
     if (failed | json_object_set_new(description, "tied", json_boolean(tied))) {
         json_decref(description);
         return NULL;
@@ -108,28 +129,32 @@ json_t *ldr_description(const ldr_schema *schema, bool tied) {
     return description;
 }
 
-/* transformers 5 writes `dtype`, and reads the earlier `torch_dtype` too. */
-static bool set_dtype(json_t *config, ldr_dtype dtype) {
-    const char *name = ldr_dtype_of(dtype)->torch_name;
+/* transformers 5 writes `dtype`, and reads the earlier `torch_dtype` too. The configuration of a
+ * tower or a text model may have its own. */
+static bool set_dtype(json_t *config, const char *name, bool required) {
     bool modern = json_object_get(config, "dtype") != NULL;
-    if (!name)
-        return true;
     if (modern && json_object_set_new(config, "dtype", json_string(name)) != 0)
         return false;
-    return (modern && !json_object_get(config, "torch_dtype")) ||
+    return (!json_object_get(config, "torch_dtype") && (modern || !required)) ||
            json_object_set_new(config, "torch_dtype", json_string(name)) == 0;
 }
 
 ldr_status ldr_hf_config(const ldr_schema *schema, ldr_dtype dtype, bool tied, json_t **config,
                          ldr_error *error) {
-    bool afresh = !schema->scope.config || schema->variant->flags & LDR_VARIANT_FOREIGN_CONFIG;
-    *config = afresh ? json_object() : json_deep_copy(schema->scope.config);
+    const ldr_tables *tables = schema->tables;
+    bool afresh = !schema->scope.file || tables->foreign_config;
+    *config = afresh ? json_object() : json_deep_copy(schema->scope.file);
     if (!*config)
         return ldr_out_of_memory(error);
-    LDR_TRY(
-        evaluate_table(schema->variant->hf_config, &schema->scope, NULL, false, *config, error));
-    if (!set_dtype(*config, dtype) ||
-        json_object_set_new(*config, "tie_word_embeddings", json_boolean(tied)) != 0)
-        return ldr_out_of_memory(error);
-    return LDR_OK;
+    json_t *text = text_part(tables, *config), *part;
+    LDR_TRY(ldr_evaluate_keys(tables->hf_config, &schema->scope, text, error));
+    const char *name = ldr_dtype_of(dtype)->torch_name, *key;
+    bool done = !name || set_dtype(*config, name, true);
+    json_object_foreach(name && tables->text_config ? *config : NULL, key, part) {
+        if (json_object_get(part, "model_type"))
+            done &= set_dtype(part, name, false);
+    }
+    done &= json_object_set_new(*config, "tie_word_embeddings", json_boolean(tied)) == 0 &&
+            json_object_set_new(text, "tie_word_embeddings", json_boolean(tied)) == 0;
+    return done ? LDR_OK : ldr_out_of_memory(error);
 }

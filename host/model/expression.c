@@ -80,59 +80,135 @@ static ldr_status require_number(const reader *in, const ldr_result *value) {
     return mistake(in, "a number is expected");
 }
 
-static ldr_status read_key(reader *in, ldr_result *result) {
-    const char *key = in->at;
-    const json_t *value = in->scope->config;
-    for (bool more = true; more; in->at += more) {
-        size_t length = word_length(in->at);
-        if (length == 0)
-            return mistake(in, "a key is expected");
-        value = json_object_getn(value, in->at, length);
-        in->at += length;
-        more = *in->at == '.';
+static ldr_status read_field(reader *in, const json_t *object, ldr_result *result) {
+    size_t length = word_length(in->at);
+    if (length == 0)
+        return mistake(in, "a key is expected");
+    *result = ldr_result_of(json_object_getn(object, in->at, length));
+    in->at += length;
+    return LDR_OK;
+}
+
+/* Reads any .key and [item] after a value. */
+static ldr_status read_items(reader *in, ldr_result *result) {
+    while (*in->at == '.' || *in->at == '[') {
+        const json_t *tree = result->kind == LDR_TREE ? result->tree : NULL;
+        if (*in->at++ == '.') {
+            LDR_TRY(read_field(in, tree, result));
+            continue;
+        }
+        ldr_result item;
+        LDR_TRY(read_expression(in, &item));
+        if (!accept(in, ']'))
+            return mistake(in, "a ] is expected");
+        *result = ldr_result_item(tree, &item);
     }
-    *result = ldr_result_of(value);
+    return LDR_OK;
+}
+
+static ldr_status read_key(reader *in, ldr_result *result) {
+    bool from_top = *in->at == '.';
+    const char *key = in->at += from_top;
+    LDR_TRY(read_field(in, from_top ? in->scope->file : in->scope->config, result));
+    LDR_TRY(read_items(in, result));
     result->key = key;
     result->key_length = (int)(in->at - key);
     return LDR_OK;
 }
 
-static ldr_status probe(reader *in, bool wants_rows, ldr_result *value) {
+typedef enum function {
+    HAS,
+    ROWS,
+    COLUMNS,
+    FLOOR,
+    CEIL,
+    SQRT,
+    REFUSE,
+    LENGTH,
+    FIND, /* from here on, they take two arguments */
+    MIN,
+    MAX,
+    FUNCTION_COUNT
+} function;
+
+static const char *const function_names[] = {"has",    "rows",   "columns", "floor", "ceil", "sqrt",
+                                             "refuse", "length", "find",    "min",   "max"};
+_Static_assert(LDR_COUNT(function_names) == FUNCTION_COUNT, "each function has a name");
+
+static ldr_status probe(reader *in, function called, ldr_result *value) {
     if (value->kind != LDR_TEXT)
         return mistake(in, "a tensor's name is expected");
     char name[LDR_MAX_NAME_BYTES];
-    int64_t rows = -1;
-    LDR_TRY(ldr_expand_pattern(value->text, value->length, in->scope, name, in->error));
-    if (in->scope->probe)
-        LDR_TRY(in->scope->probe(in->scope->probe_context, name, &rows, in->error));
-    if (wants_rows)
-        *value = rows < 0 ? ldr_result_of(NULL) : number((double)rows);
+    int64_t size = -1;
+    const ldr_scope *scope = in->scope;
+    LDR_TRY(ldr_expand_pattern(value->text, value->length, scope, name, in->error));
+    if (scope->probe)
+        LDR_TRY(scope->probe(scope->probe_context, name, called == COLUMNS, &size, in->error));
+    if (called == HAS)
+        *value = boolean(size >= 0);
     else
-        *value = boolean(rows >= 0);
+        *value = size < 0 ? ldr_result_of(NULL) : number((double)size);
+    return LDR_OK;
+}
+
+static ldr_status search(const reader *in, function called, ldr_result *list,
+                         const ldr_result *wanted) {
+    if (list->kind != LDR_TREE && list->kind != LDR_NULL && list->key)
+        return ldr_fail(in->error, LDR_ERROR_MODEL,
+                        "%.*s in the configuration is not a list or an object", list->key_length,
+                        list->key);
+    const json_t *tree = list->kind == LDR_TREE ? list->tree : NULL;
+    size_t count = json_array_size(tree);
+    *list =
+        called == LENGTH ? number((double)(count + json_object_size(tree))) : ldr_result_of(NULL);
+    for (size_t i = 0; i < count && list->kind == LDR_NULL; i++) {
+        ldr_result item = ldr_result_of(json_array_get(tree, i));
+        if (ldr_results_equal(&item, wanted))
+            *list = number((double)i);
+    }
+    return LDR_OK;
+}
+
+static ldr_status apply(reader *in, function called, ldr_result *first, const ldr_result *second) {
+    if (called <= COLUMNS)
+        return probe(in, called, first);
+    if (called == REFUSE)
+        return ldr_fail(in->error, LDR_ERROR_MODEL, "%.*s", (int)first->length,
+                        first->kind == LDR_TEXT ? first->text : "");
+    if (called == LENGTH || called == FIND)
+        return search(in, called, first, second);
+    LDR_TRY(require_number(in, first));
+    LDR_TRY(require_number(in, second));
+    double x = first->number, y = second->number;
+    first->number = called == FLOOR  ? floor(x)
+                    : called == CEIL ? ceil(x)
+                    : called == SQRT ? sqrt(x)
+                    : called == MIN  ? fmin(x, y)
+                                     : fmax(x, y);
+    if (first->kind == LDR_NULL || second->kind == LDR_NULL)
+        *first = (ldr_result){.kind = LDR_NULL, .key = first->key, .key_length = first->key_length};
     return LDR_OK;
 }
 
 static ldr_status read_call(reader *in, const char *word, size_t length, ldr_result *result) {
-    static const struct {
-        const char *name;
-        double (*apply)(double);
-    } functions[] = {{"floor", floor}, {"ceil", ceil}, {"sqrt", sqrt}};
+    function called = 0;
+    while (called < FUNCTION_COUNT && !is_word(word, length, function_names[called]))
+        called++;
+    if (called == FUNCTION_COUNT) {
+        in->at = word;
+        return mistake(in, "an unknown function");
+    }
+    ldr_result second = number(0);
     LDR_TRY(read_expression(in, result));
+    if (called >= FIND)
+        LDR_TRY(accept(in, ',') ? read_expression(in, &second) : mistake(in, "a , is expected"));
     if (!accept(in, ')'))
         return mistake(in, "a ) is expected");
-    if (is_word(word, length, "has") || is_word(word, length, "rows"))
-        return in->skipping ? LDR_OK : probe(in, word[0] == 'r', result);
-    for (size_t i = 0; i < LDR_COUNT(functions); i++) {
-        if (is_word(word, length, functions[i].name)) {
-            result->number = functions[i].apply(result->number);
-            return require_number(in, result);
-        }
-    }
-    in->at = word;
-    return mistake(in, "an unknown function");
+    return in->skipping ? LDR_OK : apply(in, called, result, &second);
 }
 
 static ldr_status read_name(reader *in, ldr_result *result) {
+    const ldr_scope *scope = in->scope;
     const char *word = in->at;
     size_t length = word_length(word);
     if (length == 0)
@@ -140,22 +216,30 @@ static ldr_status read_name(reader *in, ldr_result *result) {
     in->at += length;
     if (accept(in, '('))
         return read_call(in, word, length, result);
-    const json_t *value = json_object_getn(in->scope->values, word, length);
+    bool declared = false;
+    if (scope->demand)
+        LDR_TRY(scope->demand(scope->demand_context, word, length, !in->skipping, &declared,
+                              in->error));
+    const json_t *value = json_object_getn(scope->layer_values, word, length);
+    if (!value)
+        value = json_object_getn(scope->values, word, length);
     *result = ldr_result_of(value);
-    if (value || is_word(word, length, "null"))
+    if (value || (declared && in->skipping))
+        return read_items(in, result);
+    if (is_word(word, length, "null"))
         return LDR_OK;
     if (is_word(word, length, "true") || is_word(word, length, "false")) {
         *result = boolean(word[0] == 't');
         return LDR_OK;
     }
-    for (size_t i = 0; i < in->scope->index_count; i++) {
-        if (is_word(word, length, in->scope->index_names[i]) && in->scope->indices[i] >= 0) {
-            *result = number((double)in->scope->indices[i]);
+    for (size_t i = 0; i < scope->index_count; i++) {
+        if (is_word(word, length, scope->index_names[i]) && scope->indices[i] >= 0) {
+            *result = number((double)scope->indices[i]);
             return LDR_OK;
         }
     }
     in->at = word;
-    return mistake(in, "an unknown name");
+    return mistake(in, declared ? "a value that depends on itself" : "an unknown name");
 }
 
 static ldr_status read_primary(reader *in, ldr_result *result) {
@@ -197,14 +281,6 @@ static ldr_status read_unary(reader *in, ldr_result *result) {
     return LDR_OK;
 }
 
-static bool are_equal(const ldr_result *a, const ldr_result *b) {
-    if (a->kind != b->kind)
-        return false;
-    if (a->kind == LDR_TEXT)
-        return a->length == b->length && memcmp(a->text, b->text, a->length) == 0;
-    return a->kind == LDR_TREE ? json_equal(a->tree, b->tree) : a->number == b->number;
-}
-
 static ldr_result calculate(const char *sign, double a, double b) {
     switch (sign[0]) {
     case '<':
@@ -227,7 +303,7 @@ static ldr_result calculate(const char *sign, double a, double b) {
 static ldr_status combine(const reader *in, const char *sign, ldr_result *left,
                           const ldr_result *right) {
     if (sign[0] == '=' || sign[0] == '!') {
-        *left = boolean(are_equal(left, right) == (sign[0] == '='));
+        *left = boolean(ldr_results_equal(left, right) == (sign[0] == '='));
         return LDR_OK;
     }
     LDR_TRY(require_number(in, left));

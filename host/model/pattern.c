@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 static bool is_index_at(const char *text, const char *index) {
@@ -40,4 +41,28 @@ ldr_status ldr_expand_pattern(const char *pattern, size_t length, const ldr_scop
     }
     name[used] = '\0';
     return LDR_OK;
+}
+
+bool ldr_pattern_matches(const char *pattern, const char *name, int64_t *layer) {
+    for (; *pattern; pattern++) {
+        if (*pattern == '*') {
+            while (!ldr_pattern_matches(pattern + 1, name, layer))
+                if (!*name++)
+                    return false;
+            return true;
+        }
+        if (*pattern != '{' || !strchr(pattern, '}')) {
+            if (*pattern != *name++)
+                return false;
+            continue;
+        }
+        size_t digits = strspn(name, "0123456789");
+        if (digits == 0 || digits > 9)
+            return false;
+        if (is_index_at(pattern, "layer"))
+            *layer = strtol(name, NULL, 10);
+        name += digits;
+        pattern = strchr(pattern, '}');
+    }
+    return !*name;
 }

@@ -4,6 +4,8 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdio.h>
+#include <string.h>
 
 ldr_result ldr_result_of(const json_t *value) {
     ldr_result result = {.kind = LDR_NULL};
@@ -18,6 +20,27 @@ ldr_result ldr_result_of(const json_t *value) {
                             .text = json_string_value(value),
                             .length = json_string_length(value)};
     return (ldr_result){.kind = LDR_TREE, .tree = value};
+}
+
+bool ldr_results_equal(const ldr_result *a, const ldr_result *b) {
+    if (a->kind != b->kind)
+        return false;
+    if (a->kind == LDR_TEXT)
+        return a->length == b->length && memcmp(a->text, b->text, a->length) == 0;
+    return a->kind == LDR_TREE ? json_equal(a->tree, b->tree) : a->number == b->number;
+}
+
+ldr_result ldr_result_item(const json_t *tree, const ldr_result *item) {
+    int64_t position;
+    if (item->kind == LDR_TEXT)
+        return ldr_result_of(json_object_getn(tree, item->text, item->length));
+    if (ldr_result_size(item, 0, &position, NULL) != LDR_OK)
+        return ldr_result_of(NULL);
+    if (json_is_array(tree))
+        return ldr_result_of(json_array_get(tree, (size_t)position));
+    char key[24];
+    snprintf(key, sizeof key, "%" PRId64, position);
+    return ldr_result_of(json_object_get(tree, key));
 }
 
 json_t *ldr_result_json(const ldr_result *result) {

@@ -64,7 +64,7 @@ static ldr_status normalise(const ldr_option *option, const char *text, ldr_aren
 
 ldr_status ldr_options_state(ldr_options *options, const ldr_option *option, const char *text,
                              const char *origin, ldr_error *error) {
-    if (!takes_path(option) && strcasecmp(text, "auto") == 0)
+    if ((!takes_path(option) || option->file_offset) && strcasecmp(text, "auto") == 0)
         return LDR_OK;
     ldr_statement statement = {option, NULL, origin};
     ldr_status status = normalise(option, text, &options->arena, &statement.value, error);

@@ -65,6 +65,11 @@ static ldr_status check_ranks(const ldr_options *options, const ldr_settings *se
                         "%s is %d, but tp %d, pp %d and dp %d make ranks 0 to %" PRId64,
                         ldr_options_origin(options, "rank"), settings->rank, settings->tp,
                         settings->pp, settings->dp, ranks - 1);
+    if (settings->tp % settings->ep != 0)
+        return ldr_fail(error, LDR_ERROR_USAGE,
+                        "%s is %d, which does not divide tp %d. Experts are dealt among the "
+                        "tensor-parallel ranks, so give --tp a multiple of it",
+                        ldr_options_origin(options, "ep"), settings->ep, settings->tp);
     const char *why = "ZeRO-3 shards whole tensors, so count either it or the parallel ranks";
     if (settings->tp > 1)
         LDR_TRY(exclude(options, "zero3", "tp", why, error));

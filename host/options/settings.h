@@ -8,13 +8,19 @@
 #include <jansson.h>
 
 typedef enum ldr_layout {
-    LDR_LAYOUT_UNSET, /* fused, or raw with a warning if no plugin claims the model */
+    LDR_LAYOUT_UNSET, /* the model's default */
     LDR_LAYOUT_FUSED,
     LDR_LAYOUT_HF,
     LDR_LAYOUT_RAW,
-    LDR_LAYOUT_PARTS /* not an option: each part alone, linear weights [in, out], for Paddle */
+    LDR_LAYOUT_PARTS, /* not an option: each weight alone, linear ones [in, out], for Paddle */
+    /* Exports in the layouts from here on need version 2 of their format. */
+    LDR_LAYOUT_VLLM,
+    LDR_LAYOUT_TRANSFORMERS,
+    LDR_LAYOUT_CUSTOM /* not an option: that of `layout_file`, or one that an export records */
 } ldr_layout;
 
+/* LDR_LAYOUT_UNSET if there is none of that name. */
+ldr_layout ldr_layout_named(const char *name);
 const char *ldr_layout_name(ldr_layout layout);
 
 typedef enum ldr_io_mode { LDR_IO_AUTO, LDR_IO_DIRECT, LDR_IO_BUFFERED } ldr_io_mode;
@@ -39,7 +45,8 @@ typedef struct ldr_settings {
     const char *const *plugin_dirs;
     size_t plugin_dir_count;
     ldr_layout layout;
-    ldr_dtype dtype; /* NONE for auto */
+    const char *layout_file; /* in place of `layout`; or NULL */
+    ldr_dtype dtype;         /* NONE for auto */
     const char *lora;
     bool allow_unused, allow_overflow;
     const char *const *roots;
@@ -47,6 +54,7 @@ typedef struct ldr_settings {
 
     /* Ranks */
     int tp, pp, dp; /* at least 1 */
+    int ep;         /* divides tp */
     int rank;       /* from `rank` or a launcher; -1 for all ranks in this process */
     int local_rank; /* from a launcher; else -1 */
 

@@ -10,6 +10,8 @@
 static const ldr_choice layouts[] = {{"auto", LDR_LAYOUT_UNSET},
                                      {"fused", LDR_LAYOUT_FUSED},
                                      {"hf", LDR_LAYOUT_HF},
+                                     {"vllm", LDR_LAYOUT_VLLM},
+                                     {"transformers", LDR_LAYOUT_TRANSFORMERS},
                                      {"raw", LDR_LAYOUT_RAW},
                                      {0}};
 
@@ -43,7 +45,7 @@ static const ldr_choice formats[] = {
 const ldr_option ldr_option_table[] = {
     {OPTION(plugin, NAME, CONTENT)},
     {"plugin_dir", PATHS(plugin_dirs, plugin_dir_count), .effect = LDR_EFFECT_CONFINEMENT},
-    {OPTION(layout, CHOICE, CONTENT), .choices = layouts},
+    {OPTION(layout, CHOICE, CONTENT), .choices = layouts, OR_FILE(layout_file)},
     {OPTION(dtype, CHOICE, CONTENT), .choices = dtypes},
     {OPTION(lora, PATH, CONTENT)},
     {OPTION(allow_unused, SWITCH, METHOD)},
@@ -52,6 +54,7 @@ const ldr_option ldr_option_table[] = {
 
     {OPTION(tp, COUNT, CONTENT), RANGE(1, LDR_MAX_RANKS)},
     {OPTION(pp, COUNT, CONTENT), RANGE(1, LDR_MAX_RANKS)},
+    {OPTION(ep, COUNT, CONTENT), RANGE(1, LDR_MAX_RANKS)},
     {OPTION(dp, COUNT, METHOD), RANGE(1, LDR_MAX_RANKS)},
     {OPTION(rank, COUNT, PART), RANGE(0, LDR_MAX_RANKS - 1)},
 
@@ -84,6 +87,7 @@ const size_t ldr_option_count = LDR_COUNT(ldr_option_table);
 const ldr_settings ldr_default_settings = {
     .tp = 1,
     .pp = 1,
+    .ep = 1,
     .dp = 1,
     .rank = -1,
     .local_rank = -1,
@@ -97,7 +101,14 @@ const char *ldr_layout_name(ldr_layout layout) {
     for (const ldr_choice *choice = layouts; choice->name; choice++)
         if (choice->value == (int)layout)
             return choice->name;
-    return "parts";
+    return layout == LDR_LAYOUT_PARTS ? "parts" : "custom";
+}
+
+ldr_layout ldr_layout_named(const char *name) {
+    for (ldr_layout layout = LDR_LAYOUT_FUSED; layout <= LDR_LAYOUT_CUSTOM; layout++)
+        if (strcmp(name, ldr_layout_name(layout)) == 0)
+            return layout;
+    return LDR_LAYOUT_UNSET;
 }
 
 const char *ldr_option_path(const ldr_option *option, const ldr_settings *settings) {

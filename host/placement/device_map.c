@@ -1,5 +1,6 @@
 /* A placement as people and transformers read it. */
 #include "host/base/text.h"
+#include "host/placement/modules.h"
 #include "host/placement/placement.h"
 
 #define PEFT_PREFIX "base_model.model."
@@ -81,10 +82,10 @@ static bool is_inside(const char *name, const char *module) {
 }
 
 /* The keys are the outermost modules of each layer, and the innermost ones elsewhere. */
-static bool is_key(const ldr_variant *variant, const ldr_module *module) {
-    const ldr_module *modules = LDR_ROWS(ldr_module, variant->modules);
+static bool is_key(ldr_table table, const ldr_module *module) {
+    const ldr_module *modules = LDR_ROWS(ldr_module, table);
     bool layered = ldr_pattern_uses(module->name, "layer");
-    for (const ldr_module *other = modules; other < modules + variant->modules.count; other++)
+    for (const ldr_module *other = modules; other < modules + table.count; other++)
         if (layered ? is_inside(module->name, other->name) && ldr_pattern_uses(other->name, "layer")
                     : is_inside(other->name, module->name))
             return false;
@@ -109,26 +110,42 @@ static ldr_status map_module(void *context, const void *row, const ldr_scope *sc
     return LDR_OK;
 }
 
+static ldr_status map_listed_modules(mapper *out, ldr_arena *scratch, ldr_error *error) {
+    ldr_table modules = out->schema->tables->modules;
+    ldr_module *keys = LDR_NEW(scratch, ldr_module, modules.count);
+    if (!keys)
+        return ldr_out_of_memory(error);
+    ldr_table table = {keys, 0, sizeof *keys};
+    for (uint32_t i = 0; i < modules.count; i++)
+        if (is_key(modules, &LDR_ROWS(ldr_module, modules)[i]))
+            keys[table.count++] = LDR_ROWS(ldr_module, modules)[i];
+    return ldr_schema_expand(out->schema, table, map_module, out, error);
+}
+
 static ldr_status map_modules(const ldr_bound_outputs *bound, mapper *out, ldr_arena *scratch,
                               ldr_error *error) {
-    const ldr_variant *variant = out->schema->variant;
-    ldr_module *keys = LDR_NEW(scratch, ldr_module, variant->modules.count);
     out->unit_devices = LDR_NEW(scratch, size_t, (size_t)out->schema->layers + 1);
-    if (!keys || !out->unit_devices)
+    if (!out->unit_devices)
         return ldr_out_of_memory(error);
     for (size_t i = 0; i < bound->outputs.count; i++)
         out->unit_devices[bound->outputs.items[i].layer + 1] = out->placement->locations[i].budget;
-    ldr_table table = {keys, 0, sizeof *keys};
-    for (uint32_t i = 0; i < variant->modules.count; i++)
-        if (is_key(variant, &LDR_ROWS(ldr_module, variant->modules)[i]))
-            keys[table.count++] = LDR_ROWS(ldr_module, variant->modules)[i];
-    /* A plugin that lists no modules gets its tensors as the keys. */
-    const ldr_packing *hf = &bound->binding->hf;
-    for (size_t i = 0; table.count == 0 && i < hf->count; i++)
-        if (!map_name(out, out->prefix, hf->packs[i].name,
-                      out->unit_devices[ldr_weight_layer(hf->packs[i].members[0]) + 1]))
+    if (out->schema->tables->modules.count > 0)
+        return map_listed_modules(out, scratch, error);
+    ldr_layout_tensors live;
+    LDR_TRY(ldr_live_tensors(bound->binding, scratch, &live, error));
+    const ldr_layout_tensor *layered = live.items;
+    while (layered + 1 < live.items + live.count && ldr_weight_layer(ldr_first_weight(layered)) < 0)
+        layered++;
+    for (const ldr_layout_tensor *tensor = live.items; tensor < live.items + live.count; tensor++) {
+        /* A 1.0 plugin that lists no modules gets its tensors as the keys. */
+        size_t length = out->schema->tables->family->variant ? strlen(tensor->name)
+                                                             : ldr_unit_module(tensor, layered);
+        const char *key = ldr_arena_text(scratch, tensor->name, length);
+        if (!key || !map_name(out, out->prefix, key,
+                              out->unit_devices[ldr_weight_layer(ldr_first_weight(tensor)) + 1]))
             return ldr_out_of_memory(error);
-    return ldr_schema_expand(out->schema, table, map_module, out, error);
+    }
+    return LDR_OK;
 }
 
 static ldr_status add_device_map(const ldr_bound_outputs *bound, const ldr_placement *placement,

@@ -3,6 +3,7 @@
 #include "host/base/checked.h"
 #include "host/base/text.h"
 #include "host/placement/balance.h"
+#include "host/placement/cache.h"
 
 #include <inttypes.h>
 
@@ -34,38 +35,19 @@ static uint64_t room_for(const ldr_output *output) {
     return output->alias_of == LDR_NO_ALIAS ? ldr_round_up(output->bytes, LDR_TENSOR_ALIGNMENT) : 0;
 }
 
-/* The keys and values that one rank keeps for one layer. */
-static ldr_status cache_bytes(const ldr_bound_outputs *bound, const ldr_settings *settings,
-                              uint64_t *bytes, ldr_error *error) {
-    const ldr_schema *schema = &bound->binding->schema;
-    *bytes = 0;
-    if (settings->context == 0)
-        return LDR_OK;
-    if (bound->outputs.layout == LDR_LAYOUT_RAW)
-        return ldr_fail(error, LDR_ERROR_MODEL,
-                        "--context needs the model's dimensions, which the raw layout does not "
-                        "know. State --reserve instead");
-    int64_t shape[] = {2, settings->batch, settings->context,
-                       LDR_MAX(schema->kv_heads / settings->tp, 1), schema->head_dim};
-    uint64_t all;
-    if (!ldr_shape_bytes(bound->dtype, shape, LDR_COUNT(shape), bytes) ||
-        !ldr_multiply(*bytes, schema->layers * settings->tp, &all) || all > LDR_MAX_BYTES)
-        return ldr_fail(error, LDR_ERROR_USAGE,
-                        "the key/value cache of %" PRId64 " tokens in a batch of %" PRId64
-                        " is larger than any memory",
-                        settings->context, settings->batch);
-    return LDR_OK;
-}
-
-static void total_units(units *all, uint64_t cache_per_layer) {
+/* `cache` has the bytes of each layer. In raw no unit is a layer, and the first takes them all. */
+static void total_units(units *all, const uint64_t *cache, int64_t layers) {
     const ldr_output *outputs = all->outputs->items;
     for (size_t i = 0; i < all->outputs->count; i++) {
         ldr_unit_total *unit = &all->totals[unit_of(all->outputs, i) + 1];
         unit->bytes += room_for(&outputs[i]);
         if (outputs[i].layer >= 0 && (i == 0 || outputs[i].layer != outputs[i - 1].layer ||
                                       outputs[i].rank != outputs[i - 1].rank))
-            unit->reserve += cache_per_layer;
+            unit->reserve += cache[outputs[i].layer];
     }
+    for (int64_t layer = 0; all->outputs->layout == LDR_LAYOUT_RAW && all->count && layer < layers;
+         layer++)
+        all->totals[1].reserve += cache[layer];
     for (size_t unit = 1; unit <= all->count; unit++) {
         all->totals[unit].bytes += all->totals[unit - 1].bytes;
         all->totals[unit].reserve += all->totals[unit - 1].reserve;
@@ -180,16 +162,18 @@ static void assign_locations(const units *all, ldr_placement *placement) {
 
 ldr_status ldr_place(const ldr_bound_outputs *bound, const ldr_settings *settings,
                      ldr_placement *placement, ldr_error *error) {
-    uint64_t cache_per_layer;
-    LDR_TRY(cache_bytes(bound, settings, &cache_per_layer, error));
     ldr_arena scratch = {0};
+    int64_t layers = bound->binding->complete ? bound->binding->schema.layers : 0;
+    uint64_t *cache = LDR_NEW(&scratch, uint64_t, (size_t)layers);
     units all = {.outputs = &bound->outputs, .count = count_units(bound)};
     all.totals = LDR_NEW(&scratch, ldr_unit_total, all.count + 1);
     all.limits = LDR_NEW(&scratch, uint64_t, placement->budget_count);
     all.ends = LDR_NEW(&scratch, size_t, placement->budget_count);
-    ldr_status status = all.totals && all.limits && all.ends ? LDR_OK : ldr_out_of_memory(error);
+    ldr_status status = cache && all.totals && all.limits && all.ends
+                            ? ldr_cache_bytes(bound, settings, cache, error)
+                            : ldr_out_of_memory(error);
     if (status == LDR_OK) {
-        total_units(&all, cache_per_layer);
+        total_units(&all, cache, layers);
         status = share_units(&all, placement, error);
     }
     if (status == LDR_OK)

@@ -3,6 +3,7 @@
 #include "host/base/checked.h"
 #include "host/base/text.h"
 #include "host/json/info.h"
+#include "host/placement/modules.h"
 
 #include <stdlib.h>
 
@@ -25,6 +26,7 @@ typedef struct parameter {
     uint64_t elements, per_device;
     int stage;
     bool trainable;
+    const ldr_weight *weight; /* from which its modules are derived; else NULL */
 } parameter;
 
 typedef struct table {
@@ -105,7 +107,14 @@ static ldr_status count_in_rows(table *all, const parameter *counted, bool inven
         table_row *row = ldr_map_get(&all->by_name, prefix, 0);
         if (!row && invent) {
             const char *kept = ldr_arena_string(&all->arena, prefix);
-            row = add_row(all, (table_row){kept, "Module", depth, -1, -1, -1, {0}});
+            ldr_derived_module module = ldr_derive_module(counted->weight, name, length);
+            row = add_row(all, (table_row){kept,
+                                           module.type,
+                                           depth,
+                                           module.layer,
+                                           module.width_in,
+                                           module.width_out,
+                                           {0}});
             if (!row)
                 return ldr_out_of_memory(error);
         }
@@ -144,39 +153,67 @@ static uint64_t elements_of(const ldr_stored *stored) {
     return elements;
 }
 
-static uint64_t pack_elements(const ldr_layout_tensor *pack, int tp) {
-    ldr_extent extent = ldr_pack_extent(pack, tp);
-    return (uint64_t)extent.rows * (uint64_t)extent.columns;
+static uint64_t tensor_elements(const ldr_layout_tensor *tensor, ldr_position position) {
+    ldr_geometry geometry = ldr_geometry_of(tensor, position);
+    return ldr_geometry_elements(&geometry);
 }
 
-static ldr_status count_pack(table *all, const ldr_binding *binding, const ldr_layout_tensor *pack,
-                             ldr_error *error) {
+/* Adds the factors of each delta whose tensor starts in this one. */
+static ldr_status count_factors(table *all, const ldr_binding *binding,
+                                const ldr_layout_tensor *tensor, parameter counted, bool invent,
+                                ldr_error *error) {
+    ldr_geometry geometry = ldr_geometry_of(tensor, LDR_UNSPLIT);
+    for (int64_t at = 0; at < geometry.sheets * (int64_t)tensor->count; at++) {
+        const ldr_weight *weight = tensor->members[at / geometry.sheets].weight;
+        int64_t sheet = geometry.first_sheet + at % geometry.sheets;
+        const ldr_bound_delta *delta = ldr_origin_of(binding, weight, sheet)->delta;
+        if (!delta || ldr_first_weight(delta->tensor) != weight ||
+            LDR_MAX(delta->tensor->sheet, 0) != sheet)
+            continue;
+        const ldr_stored *added[] = {delta->lora->a, delta->lora->b, delta->lora->magnitude};
+        for (size_t i = 0; i < LDR_COUNT(added); i++) {
+            counted.elements = counted.per_device = added[i] ? elements_of(added[i]) : 0;
+            if (added[i])
+                LDR_TRY(count_parameter(all, counted, added[i]->dtype, false, invent, error));
+        }
+    }
+    return LDR_OK;
+}
+
+static ldr_status count_tensor(table *all, const ldr_binding *binding,
+                               const ldr_layout_tensor *tensor, ldr_error *error) {
     const ldr_schema *schema = &binding->schema;
-    const ldr_origin *origin = ldr_origin_of(binding, pack->members[0]);
-    const ldr_lora_delta *change = origin->edit ? origin->edit->change : NULL;
-    bool invent = schema->variant->modules.count == 0;
+    const ldr_settings *settings = all->settings;
+    const ldr_weight *weight = ldr_first_weight(tensor);
+    if (weight->row->flags & LDR_WEIGHT_BUFFER)
+        return LDR_OK;
+    const ldr_origin *origin = ldr_origin_of(binding, weight, LDR_MAX(tensor->sheet, 0));
+    bool invent = schema->tables->modules.count == 0;
     /* peft trains a bias where it is, and a saved module as a copy beside the original. */
-    bool trained = change && change->replacement_is_trained;
-    bool copied = trained && !ldr_ends_with(pack->name, ".bias");
-    bool frozen = origin->count > 0 && origin->holdings[0].stored->frozen;
-    parameter counted = {pack->name, pack_elements(pack, 1), pack_elements(pack, all->settings->tp),
-                         ldr_weight_stage(schema, pack->members[0], all->settings->pp),
-                         binding->adapter ? trained && !copied : !frozen};
-    ldr_dtype dtype = all->settings->dtype ? all->settings->dtype : origin->dtype;
-    LDR_TRY(count_parameter(all, counted, dtype, schema->tied && pack->members[0] == schema->head,
-                            invent, error));
+    bool trained = origin->delta && origin->delta->lora->replacement_is_trained;
+    bool copied = trained && !ldr_ends_with(tensor->name, ".bias");
+    bool frozen = origin->count > 0 && origin->slices[0].stored->frozen;
+    parameter counted = {tensor->name,
+                         tensor_elements(tensor, LDR_UNSPLIT),
+                         tensor_elements(tensor, (ldr_position){0, settings->tp, settings->ep}),
+                         ldr_weight_stage(schema, weight, settings->pp),
+                         binding->adapter ? trained && !copied : !frozen,
+                         weight};
+    ldr_dtype dtype = settings->dtype ? settings->dtype : origin->dtype;
+    LDR_TRY(count_parameter(all, counted, dtype, schema->tied && weight == schema->head, invent,
+                            error));
     counted.trainable = true;
     if (copied)
         LDR_TRY(count_parameter(all, counted, dtype, false, invent, error));
-    if (!change)
-        return LDR_OK;
-    const ldr_stored *added[] = {change->a, change->b, change->magnitude};
-    for (size_t i = 0; i < LDR_COUNT(added); i++) {
-        if (!added[i])
-            continue;
-        counted.elements = counted.per_device = elements_of(added[i]);
-        LDR_TRY(count_parameter(all, counted, added[i]->dtype, false, invent, error));
-    }
+    return binding->adapter ? count_factors(all, binding, tensor, counted, invent, error) : LDR_OK;
+}
+
+static ldr_status count_family(table *all, const ldr_binding *binding, ldr_error *error) {
+    ldr_layout_tensors live;
+    LDR_TRY(ldr_live_tensors(binding, &all->arena, &live, error));
+    LDR_TRY(ldr_schema_expand(&binding->schema, binding->tables.modules, add_module, all, error));
+    for (size_t i = 0; i < live.count; i++)
+        LDR_TRY(count_tensor(all, binding, &live.items[i], error));
     return LDR_OK;
 }
 
@@ -189,8 +226,8 @@ static ldr_status count_raw(table *all, const ldr_bound_outputs *bound, ldr_erro
         const ldr_output *output = &bound->outputs.items[i];
         const char *key = ldr_arena_format(&all->arena, "%p", (const void *)stored->pieces);
         bool repeat = key && stored->piece_count > 0 && ldr_map_get(&seen, key, 0);
-        parameter counted = {output->name, elements_of(stored), elements_of(stored), 0,
-                             !stored->frozen};
+        parameter counted = {
+            output->name, elements_of(stored), elements_of(stored), 0, !stored->frozen, NULL};
         status = key && ldr_map_put(&seen, key, 0, stored)
                      ? count_parameter(all, counted, output->dtype, repeat, true, error)
                      : ldr_out_of_memory(error);
@@ -200,14 +237,8 @@ static ldr_status count_raw(table *all, const ldr_bound_outputs *bound, ldr_erro
 }
 
 static ldr_status fill_table(table *all, const ldr_bound_outputs *bound, ldr_error *error) {
-    const ldr_binding *binding = bound->binding;
-    if (binding->plugin)
-        LDR_TRY(ldr_schema_expand(&binding->schema, binding->schema.variant->modules, add_module,
-                                  all, error));
-    else
-        LDR_TRY(count_raw(all, bound, error));
-    for (size_t i = 0; i < binding->hf.count; i++)
-        LDR_TRY(count_pack(all, binding, &binding->hf.packs[i], error));
+    LDR_TRY(bound->binding->complete ? count_family(all, bound->binding, error)
+                                     : count_raw(all, bound, error));
     if (all->other.params > 0 &&
         !add_row(all, (table_row){"other params", "n/a", 1, -1, -1, -1, all->other}))
         return ldr_out_of_memory(error);

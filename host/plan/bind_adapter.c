@@ -1,62 +1,127 @@
-/* Matches an adapter's changes to the tensors of the hf layout. */
-#include "host/base/text.h"
+/* Matches an adapter's deltas to tensors, by their hf names or by those of the live model. */
+#include "host/base/checked.h"
 #include "host/plan/binding.h"
 
-static ldr_status check_factors(const ldr_bound_delta *edit, ldr_error *error) {
-    const ldr_lora_delta *change = edit->change;
-    ldr_extent extent = ldr_pack_extent(edit->pack, 1);
-    int64_t outputs = edit->outputs_are_columns ? extent.columns : extent.rows;
-    int64_t inputs = edit->outputs_are_columns ? extent.rows : extent.columns;
-    const ldr_part *part = edit->pack->members[0]->part;
-    if (!part->columns || part->flags & LDR_PART_NEVER_CAST)
+typedef struct finder {
+    ldr_binding *binding;
+    ldr_names names;
+    bool *placed;    /* one per delta of the adapter */
+    bool *untouched; /* one per weight */
+} finder;
+
+static ldr_status place_delta(finder *find, const ldr_layout_tensor *tensor,
+                              const ldr_lora_delta *lora, ldr_error *error) {
+    ldr_binding *binding = find->binding;
+    ldr_bound_delta *delta = &binding->deltas[binding->delta_count++];
+    *delta = (ldr_bound_delta){lora, tensor, lora->embedding};
+    ldr_geometry geometry = ldr_geometry_of(tensor, LDR_UNSPLIT);
+    ldr_slice *slices = LDR_NEW(&binding->arena, ldr_slice, tensor->count);
+    for (size_t i = 0; slices && i < tensor->count; i++) {
+        const ldr_weight *weight = tensor->members[i].weight;
+        slices[i] = ldr_next_slice(&geometry);
+        find->untouched[weight - binding->schema.weights.items] = false;
+        for (int64_t sheet = 0; sheet < geometry.sheets; sheet++) {
+            ldr_origin *origin = ldr_origin_of(binding, weight, geometry.first_sheet + sheet);
+            origin->delta = delta;
+            origin->in_delta = &slices[i];
+        }
+    }
+    return slices ? LDR_OK : ldr_out_of_memory(error);
+}
+
+static ldr_status find_in(finder *find, const ldr_layout_tensors *form, ldr_error *error) {
+    for (size_t i = 0; i < form->count; i++) {
+        const ldr_layout_tensor *tensor = &form->items[i];
+        const ldr_lora_delta *lora = ldr_names_find(&find->names, tensor->name, 0);
+        bool *placed = lora ? &find->placed[lora - find->binding->adapter->changes.items] : NULL;
+        /* peft knows no form that reorders the rows of a head. */
+        if (!lora || *placed || tensor->members[0].flags & LDR_NAMING_PAIRED)
+            continue;
+        *placed = true;
+        LDR_TRY(place_delta(find, tensor, lora, error));
+    }
+    return LDR_OK;
+}
+
+static ldr_status find_in_forms(finder *find, ldr_error *error) {
+    ldr_binding *binding = find->binding;
+    const ldr_adapter *adapter = binding->adapter;
+    for (size_t i = 0; i < adapter->changes.count; i++)
+        LDR_TRY(ldr_names_add(&find->names, adapter->changes.items[i].name, 0,
+                              &adapter->changes.items[i], error));
+    for (size_t i = 0; i < binding->schema.weights.count; i++)
+        find->untouched[i] = true;
+    LDR_TRY(find_in(find, &binding->hf, error));
+    ldr_layout_choice choice;
+    for (size_t number = 0; binding->delta_count < adapter->changes.count &&
+                            ldr_stored_form(&binding->tables, number, &choice);
+         number++) {
+        ldr_layout_tensors form;
+        choice.wanted = find->untouched;
+        LDR_TRY(ldr_layout_build(&binding->schema, &choice, &binding->arena, &form, error));
+        LDR_TRY(find_in(find, &form, error));
+    }
+    for (size_t i = 0; i < adapter->changes.count && !binding->stray_delta; i++)
+        binding->stray_delta = find->placed[i] ? NULL : &adapter->changes.items[i];
+    return LDR_OK;
+}
+
+ldr_status ldr_find_deltas(ldr_binding *binding, ldr_error *error) {
+    size_t count = binding->adapter->changes.count;
+    finder find = {.binding = binding,
+                   .names = {.base_prefix = binding->tables.family->base_prefix},
+                   .placed = LDR_NEW(&binding->arena, bool, count),
+                   .untouched = LDR_NEW(&binding->arena, bool, binding->schema.weights.count)};
+    binding->deltas = LDR_NEW(&binding->arena, ldr_bound_delta, count);
+    binding->delta_count = 0;
+    ldr_status status = find.placed && find.untouched && binding->deltas
+                            ? find_in_forms(&find, error)
+                            : ldr_out_of_memory(error);
+    ldr_names_free(&find.names);
+    return status;
+}
+
+static ldr_status check_factors(const ldr_bound_delta *delta, ldr_error *error) {
+    const ldr_lora_delta *lora = delta->lora;
+    ldr_geometry geometry = ldr_geometry_of(delta->tensor, LDR_UNSPLIT);
+    int64_t outputs = delta->outputs_are_columns ? geometry.extent.columns : geometry.extent.rows;
+    int64_t inputs = delta->outputs_are_columns ? geometry.extent.rows : geometry.extent.columns;
+    const ldr_weight_row *row = ldr_first_weight(delta->tensor)->row;
+    if (row->ndim != 2 || geometry.stacked || row->flags & LDR_WEIGHT_NEVER_CAST)
         return ldr_fail(error, LDR_ERROR_MODEL, "%s: %s is no matrix that an adapter can update",
-                        change->a->file, change->name);
+                        lora->a->file, lora->name);
     ldr_extent lengths = {outputs, 1};
-    if (change->magnitude)
-        lengths = ldr_matrix_extent(change->magnitude->dtype, change->magnitude->shape,
-                                    change->magnitude->ndim);
-    if (change->b->shape[0] == outputs && change->a->shape[1] == inputs &&
+    if (lora->magnitude)
+        lengths = ldr_matrix_extent(lora->magnitude->dtype, lora->magnitude->shape,
+                                    lora->magnitude->ndim);
+    if (lora->b->shape[0] == outputs && lora->a->shape[1] == inputs &&
         lengths.rows * lengths.columns == outputs)
         return LDR_OK;
     return ldr_fail(error, LDR_ERROR_MODEL,
                     "%s: the update of %s has %lld inputs and %lld outputs%s, but the model's "
                     "tensor has %lld and %lld. The adapter was trained on another model",
-                    change->a->file, change->name, (long long)change->a->shape[1],
-                    (long long)change->b->shape[0],
+                    lora->a->file, lora->name, (long long)lora->a->shape[1],
+                    (long long)lora->b->shape[0],
                     lengths.rows * lengths.columns == outputs ? "" : " (or another magnitude)",
                     (long long)inputs, (long long)outputs);
-}
-
-static ldr_status add_edit(ldr_binding *binding, const ldr_layout_tensor *pack,
-                           const ldr_lora_delta *change, ldr_error *error) {
-    ldr_bound_delta *edit = &binding->edits[binding->edit_count++];
-    *edit = (ldr_bound_delta){change, pack, change->embedding};
-    if (change->a)
-        LDR_TRY(check_factors(edit, error));
-    for (size_t i = 0; i < pack->count; i++)
-        ldr_origin_of(binding, pack->members[i])->edit = edit;
-    return change->replacement
-               ? ldr_hold(binding, pack, change->replacement, LDR_UNSPLIT, false, error)
-               : LDR_OK;
 }
 
 /* A saved copy of a tied matrix replaces both, as they are one parameter in the live model. A
  * module that was trained on its own, or an update, unties them. */
 static ldr_status settle_tie(ldr_binding *binding, ldr_error *error) {
-    ldr_origin *ends[] = {ldr_origin_of(binding, binding->schema.embedding),
-                          ldr_origin_of(binding, binding->schema.head)};
+    ldr_origin *ends[] = {ldr_origin_of(binding, binding->schema.embedding, 0),
+                          ldr_origin_of(binding, binding->schema.head, 0)};
     static const ldr_lora_delta none = {0};
-    const ldr_lora_delta *changes[2];
+    const ldr_lora_delta *loras[2];
     for (int i = 0; i < 2; i++)
-        changes[i] = ends[i]->edit ? ends[i]->edit->change : &none;
+        loras[i] = ends[i]->delta ? ends[i]->delta->lora : &none;
     for (int i = 0; i < 2; i++) {
-        const ldr_lora_delta *change = changes[i];
-        ldr_origin *other = ends[!i];
-        if (change->replacement && !change->replacement_is_trained && !changes[!i]->replacement)
-            *other = (ldr_origin){ends[i]->holdings, ends[i]->count, ends[i]->dtype, other->edit};
-        else if (change->replacement)
+        const ldr_lora_delta *lora = loras[i];
+        if (lora->replacement && !lora->replacement_is_trained && !loras[!i]->replacement)
+            ldr_follow_origin(ends[!i], ends[i]);
+        else if (lora->replacement)
             binding->tied = false;
-        binding->tied &= !change->a;
+        binding->tied &= !lora->a;
     }
     if (binding->checkpoint->format && (ends[0]->count == 0 || ends[1]->count == 0))
         return ldr_fail(error, LDR_ERROR_MODEL,
@@ -66,14 +131,14 @@ static ldr_status settle_tie(ldr_binding *binding, ldr_error *error) {
     return LDR_OK;
 }
 
-/* A part's rows are a linear layer's outputs however it is stored, so the plugin has dealt with
+/* A weight's rows are a linear layer's outputs however it is stored, so the plugin has dealt with
  * fan_in_fan_out wherever it applies. Elsewhere peft ignores it, with a warning too. */
 static void check_orientation(const ldr_binding *binding, const ldr_warnings *warnings) {
-    for (size_t i = 0; i < binding->edit_count; i++) {
-        const ldr_bound_delta *edit = &binding->edits[i];
-        if (edit->change->transposed && !edit->change->embedding && !edit->pack->transposed) {
+    for (size_t i = 0; i < binding->delta_count; i++) {
+        const ldr_bound_delta *delta = &binding->deltas[i];
+        if (delta->lora->transposed && !delta->lora->embedding && !delta->tensor->transposed) {
             ldr_warn(warnings, "the adapter's fan_in_fan_out is ignored for %s, which is [out, in]",
-                     edit->pack->name);
+                     delta->tensor->name);
             return;
         }
     }
@@ -81,28 +146,19 @@ static void check_orientation(const ldr_binding *binding, const ldr_warnings *wa
 
 ldr_status ldr_bind_adapter(ldr_binding *binding, const ldr_warnings *warnings, ldr_error *error) {
     const ldr_adapter *adapter = binding->adapter;
-    bool *used = LDR_NEW(&binding->arena, bool, adapter->changes.count);
-    binding->edits = LDR_NEW(&binding->arena, ldr_bound_delta, binding->hf.count);
-    if (!used || !binding->edits)
-        return ldr_out_of_memory(error);
-    for (size_t i = 0; i < binding->hf.count; i++) {
-        const ldr_layout_tensor *pack = &binding->hf.packs[i];
-        const ldr_alias *alias;
-        const ldr_lora_delta *change =
-            ldr_find_source(&binding->schema, &binding->changed_names, pack->members[0], 0, &alias);
-        /* Rows that an alias reorders are not in the hf order that an update is defined in. */
-        if (!change || (alias && alias->flags))
-            continue;
-        used[change - adapter->changes.items] = true;
-        LDR_TRY(add_edit(binding, pack, change, error));
+    for (size_t i = 0; i < binding->delta_count; i++) {
+        const ldr_bound_delta *delta = &binding->deltas[i];
+        if (delta->lora->a)
+            LDR_TRY(check_factors(delta, error));
+        if (delta->lora->replacement)
+            LDR_TRY(ldr_hold(binding, delta->tensor, delta->lora->replacement, LDR_UNSPLIT, error));
     }
-    for (size_t i = 0; i < adapter->changes.count; i++)
-        if (!used[i])
-            return ldr_fail(error, LDR_ERROR_MODEL,
-                            "%s: the adapter changes %s, and this model has no such tensor (%zu of "
-                            "its %zu changes match). Was it trained on another model?",
-                            adapter->checkpoint.path, adapter->changes.items[i].name,
-                            binding->edit_count, adapter->changes.count);
+    if (binding->stray_delta)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s: the adapter changes %s, and this model has no such tensor (%zu of "
+                        "its %zu changes match). Was it trained on another model?",
+                        adapter->checkpoint.path, binding->stray_delta->name, binding->delta_count,
+                        adapter->changes.count);
     check_orientation(binding, warnings);
     return binding->tied ? settle_tie(binding, error) : LDR_OK;
 }

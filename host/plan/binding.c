@@ -1,87 +1,144 @@
 #include "host/plan/binding.h"
 
-#include "host/base/text.h"
+#include <stdlib.h>
 
-static ldr_status build_schema(ldr_binding *binding, const ldr_variant *variant,
-                               const json_t *overrides, ldr_error *error) {
+ldr_status ldr_bind_family(ldr_binding *binding, const ldr_known_family *family,
+                           const json_t *overrides, ldr_error *error) {
     ldr_scope scope = ldr_binding_scope(binding);
     ldr_schema_free(&binding->schema);
-    ldr_status status = ldr_schema_build(variant, &scope, overrides, &binding->schema, error);
+    ldr_status status = ldr_tables_of(family, &binding->arena, &binding->tables, error);
+    if (status == LDR_OK)
+        status = ldr_schema_build(&binding->tables, &scope, overrides, &binding->schema, error);
+    if (status == LDR_OK)
+        status = ldr_layout_build(&binding->schema, &(ldr_layout_choice){.name = "hf"},
+                                  &binding->arena, &binding->hf, error);
     if (status == LDR_ERROR_MODEL) {
         const ldr_checkpoint *checkpoint = binding->checkpoint;
         ldr_error_prepend(error, "%s, read by plugin %s: ",
                           checkpoint->config_path ? checkpoint->config_path : checkpoint->path,
-                          binding->plugin->tables.name);
+                          binding->plugin->name);
     }
-    return status;
+    LDR_TRY(status);
+    binding->origins = LDR_NEW(&binding->arena, ldr_origin, binding->schema.sheets);
+    if (!binding->origins)
+        return ldr_out_of_memory(error);
+    return binding->adapter ? ldr_find_deltas(binding, error) : LDR_OK;
 }
 
 /* An embedding that the adapter replaces sets the vocabulary. */
-static ldr_status index_adapter(ldr_binding *binding, ldr_error *error) {
+static ldr_status follow_vocabulary(ldr_binding *binding, ldr_error *error) {
     const ldr_schema *schema = &binding->schema;
-    binding->changed_names.base_prefix = schema->variant->base_prefix;
-    for (size_t i = 0; i < binding->adapter->changes.count; i++) {
-        const ldr_lora_delta *change = &binding->adapter->changes.items[i];
-        LDR_TRY(ldr_names_add(&binding->changed_names, change->name, 0, change, error));
-    }
-    const ldr_alias *alias;
-    const ldr_lora_delta *change =
-        schema->embedding
-            ? ldr_find_source(schema, &binding->changed_names, schema->embedding, 0, &alias)
-            : NULL;
-    const ldr_stored *embedding = change ? change->replacement : NULL;
+    const ldr_bound_delta *delta =
+        schema->embedding ? ldr_origin_of(binding, schema->embedding, 0)->delta : NULL;
+    const ldr_stored *embedding = delta ? delta->lora->replacement : NULL;
     if (!embedding || embedding->ndim != 2 || embedding->shape[0] == schema->vocab)
         return LDR_OK;
     json_t *overrides = json_pack("{s:I}", "vocab", (json_int_t)embedding->shape[0]);
-    ldr_status status = overrides ? build_schema(binding, schema->variant, overrides, error)
-                                  : ldr_out_of_memory(error);
+    ldr_status status = overrides
+                            ? ldr_bind_family(binding, binding->tables.family, overrides, error)
+                            : ldr_out_of_memory(error);
     json_decref(overrides);
     return status;
+}
+
+static ldr_dtype configured_dtype(const ldr_scope *scope) {
+    const json_t *places[] = {scope->file, scope->config};
+    for (size_t i = 0; i < LDR_COUNT(places); i++) {
+        const char *name = json_string_value(json_object_get(places[i], "dtype"));
+        if (!name)
+            name = json_string_value(json_object_get(places[i], "torch_dtype"));
+        if (name && ldr_dtype_castable(ldr_dtype_from_torch(name)))
+            return ldr_dtype_from_torch(name);
+    }
+    return LDR_F32;
 }
 
 /* With no weights to look at, the configuration says what they would be. */
 static void assume_weights(ldr_binding *binding) {
     const ldr_schema *schema = &binding->schema;
-    const char *name = json_string_value(json_object_get(schema->scope.config, "dtype"));
-    if (!name)
-        name = json_string_value(json_object_get(schema->scope.config, "torch_dtype"));
-    ldr_dtype dtype = name ? ldr_dtype_from_torch(name) : LDR_DTYPE_NONE;
-    for (size_t i = 0; i < schema->weights.count; i++)
-        binding->origins[i].dtype = ldr_dtype_castable(dtype) ? dtype : LDR_F32;
-    binding->tied = schema->tied && !(schema->variant->flags & LDR_VARIANT_STORES_TIED_HEAD);
+    ldr_dtype dtype = configured_dtype(&schema->scope);
+    for (size_t i = 0; i < schema->weights.count; i++) {
+        const ldr_weight *weight = &schema->weights.items[i];
+        for (int64_t sheet = 0; sheet < weight->sheets; sheet++)
+            ldr_origin_of(binding, weight, sheet)->dtype =
+                weight->row->flags & LDR_WEIGHT_KEEPS_FP32 ? LDR_F32 : dtype;
+    }
+    binding->tied = schema->tied && !binding->tables.stores_tied_head;
+}
+
+static ldr_status find_weights(ldr_binding *binding, const ldr_settings *settings,
+                               const ldr_warnings *warnings, ldr_error *error) {
+    if (!binding->checkpoint->format) {
+        assume_weights(binding);
+        return LDR_OK;
+    }
+    /* The raw layout leaves nothing out, so it has nothing of that kind to warn of. */
+    bool raw = binding->layout == LDR_LAYOUT_RAW;
+    ldr_mismatch mismatch = {0};
+    ldr_status status = ldr_bind_stored(binding, raw ? NULL : warnings, &mismatch, error);
+    if (status == LDR_OK)
+        status = ldr_account(binding, &mismatch, settings->allow_unused && !raw, warnings, error);
+    free(mismatch.missing.items);
+    free(mismatch.unused.items);
+    return status;
 }
 
 static void type_zeros(ldr_binding *binding) {
-    for (size_t i = 0; i < binding->schema.weights.count; i++)
-        if (!binding->schema.weights.items[i].source)
-            binding->origins[i] =
-                (ldr_origin){.dtype = i ? binding->origins[i - 1].dtype : LDR_F32};
+    ldr_dtype before = LDR_F32;
+    for (size_t i = 0; i < binding->schema.weights.count; i++) {
+        const ldr_weight *weight = &binding->schema.weights.items[i];
+        for (int64_t sheet = 0; !weight->name && sheet < weight->sheets; sheet++)
+            *ldr_origin_of(binding, weight, sheet) = (ldr_origin){.dtype = before};
+        before = ldr_origin_of(binding, weight, 0)->dtype;
+    }
+}
+
+static ldr_status refuse_quantised(const ldr_checkpoint *checkpoint, ldr_error *error) {
+    const json_t *quantisation = json_object_get(checkpoint->config, "quantization_config");
+    if (!quantisation || json_is_null(quantisation))
+        return LDR_OK;
+    const char *method = json_string_value(json_object_get(quantisation, "quant_method"));
+    return ldr_fail(error, LDR_ERROR_MODEL,
+                    "%s is quantised (%s), and quantised weights load only as stored. Use --layout "
+                    "raw, or the unquantised model",
+                    checkpoint->path, method ? method : "it has a quantization_config");
+}
+
+static ldr_status bind_weights(ldr_binding *binding, const ldr_settings *settings,
+                               const ldr_warnings *warnings, ldr_error *error) {
+    LDR_TRY(refuse_quantised(binding->checkpoint, error));
+    LDR_TRY(follow_vocabulary(binding, error));
+    LDR_TRY(find_weights(binding, settings, warnings, error));
+    if (binding->adapter)
+        LDR_TRY(ldr_bind_adapter(binding, warnings, error));
+    type_zeros(binding);
+    binding->complete = true;
+    return LDR_OK;
 }
 
 ldr_status ldr_bind(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter,
-                    const ldr_registry *registry, const ldr_known_plugin *named,
+                    ldr_registry *registry, const ldr_known_plugin *named,
                     const ldr_settings *settings, const ldr_warnings *warnings,
                     ldr_binding *binding, ldr_error *error) {
     *binding = (ldr_binding){.checkpoint = checkpoint, .adapter = adapter};
-    const ldr_variant *variant;
-    LDR_TRY(ldr_claim(binding, registry, named, settings, warnings, &variant, error));
-    if (!variant)
+    const ldr_known_family *family;
+    LDR_TRY(ldr_claim(binding, registry, named, settings, warnings, &family, error));
+    if (!family)
         return LDR_OK;
-    LDR_TRY(build_schema(binding, variant, NULL, error));
-    if (adapter)
-        LDR_TRY(index_adapter(binding, error));
-    LDR_TRY(ldr_packing_build(&binding->schema, LDR_LAYOUT_HF, false, &binding->arena, &binding->hf,
-                              error));
-    binding->origins = LDR_NEW(&binding->arena, ldr_origin, binding->schema.weights.count);
-    if (!binding->origins)
-        return ldr_out_of_memory(error);
-    if (checkpoint->format)
-        LDR_TRY(ldr_bind_stored(binding, settings->allow_unused, warnings, error));
+    ldr_error why;
+    ldr_status status = ldr_bind_family(binding, family, NULL, &why);
+    if (status == LDR_OK)
+        status = bind_weights(binding, settings, warnings, &why);
     else
-        assume_weights(binding);
-    if (adapter)
-        LDR_TRY(ldr_bind_adapter(binding, warnings, error));
-    type_zeros(binding);
+        binding->plugin = NULL;
+    if (status == LDR_ERROR_MODEL && binding->layout == LDR_LAYOUT_RAW) {
+        ldr_warn(warnings,
+                 "it loads in the raw layout, as stored, but is not as its family has it: %s",
+                 why.message);
+        binding->tied = binding->schema.tied;
+    } else if (status != LDR_OK) {
+        return ldr_fail(error, status, "%s", why.message);
+    }
     if (json_object_set_new(binding->probes, "tied", json_boolean(binding->tied)) != 0)
         return ldr_out_of_memory(error);
     return LDR_OK;
@@ -90,26 +147,6 @@ ldr_status ldr_bind(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter
 void ldr_binding_free(ldr_binding *binding) {
     ldr_schema_free(&binding->schema);
     ldr_names_free(&binding->stored_names);
-    ldr_names_free(&binding->changed_names);
     json_decref(binding->probes);
     ldr_arena_free(&binding->arena);
-}
-
-const void *ldr_find_source(const ldr_schema *schema, const ldr_names *names,
-                            const ldr_weight *weight, int shard, const ldr_alias **alias) {
-    const void *entry = ldr_names_find(names, weight->source, shard);
-    ldr_table aliases = schema->variant->aliases;
-    *alias = NULL;
-    for (uint32_t i = 0; !entry && i < aliases.count; i++) {
-        const ldr_alias *row = &LDR_ROWS(ldr_alias, aliases)[i];
-        if (!ldr_equal(row->source, weight->part->source))
-            continue;
-        char name[LDR_MAX_NAME_BYTES];
-        ldr_scope scope = schema->scope;
-        memcpy(scope.indices, weight->indices, sizeof scope.indices);
-        if (ldr_expand_pattern(row->stored, strlen(row->stored), &scope, name, NULL) == LDR_OK)
-            entry = ldr_names_find(names, name, shard);
-        *alias = row;
-    }
-    return entry;
 }

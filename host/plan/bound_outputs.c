@@ -1,7 +1,9 @@
 #include "host/plan/bound_outputs.h"
 
 #include "host/base/checked.h"
+#include "host/layout/record.h"
 #include "host/model/description.h"
+#include "host/plan/chosen_layout.h"
 
 enum { MAX_OUTPUTS = 1 << 22 };
 
@@ -59,8 +61,9 @@ static ldr_status list_raw(ldr_bound_outputs *bound, const ldr_settings *setting
     }
     /* Beside names that it does not describe, a configuration would keep an export from loading. */
     ldr_layout stored_layout = checkpoint->exported.layout;
-    if (checkpoint->shard_count == 1 && stored_layout != LDR_LAYOUT_FUSED &&
-        stored_layout != LDR_LAYOUT_PARTS)
+    if (checkpoint->shard_count == 1 &&
+        (stored_layout == LDR_LAYOUT_UNSET || stored_layout == LDR_LAYOUT_HF ||
+         stored_layout == LDR_LAYOUT_RAW))
         bound->outputs.config = json_incref(checkpoint->config);
     if (!checkpoint->weights_prefix[0]) {
         bound->outputs.probes = json_incref(checkpoint->exported.probes);
@@ -70,72 +73,81 @@ static ldr_status list_raw(ldr_bound_outputs *bound, const ldr_settings *setting
     return bound->outputs.probes ? LDR_OK : ldr_out_of_memory(error);
 }
 
-static ldr_status choose_dtype(const ldr_binding *binding, const ldr_layout_tensor *pack,
+static ldr_status choose_dtype(const ldr_binding *binding, const ldr_layout_tensor *tensor,
                                ldr_dtype wanted, ldr_dtype *dtype, ldr_error *error) {
-    *dtype = ldr_origin_of(binding, pack->members[0])->dtype;
+    /* Over all of a stack's sheets, so that every rank gets the same dtype. */
+    int64_t first = LDR_MAX(tensor->sheet, 0);
+    int64_t end = tensor->sheet < 0 ? ldr_first_weight(tensor)->sheets : first + 1;
+    *dtype = ldr_origin_of(binding, ldr_first_weight(tensor), first)->dtype;
     bool mixed = false;
-    for (size_t i = 0; i < pack->count; i++) {
-        const ldr_origin *origin = ldr_origin_of(binding, pack->members[i]);
-        mixed |= origin->dtype != *dtype;
-        for (size_t j = 0; j < origin->count; j++)
-            mixed |= origin->holdings[j].stored->dtype != *dtype;
+    uint32_t flags = 0;
+    for (size_t i = 0; i < tensor->count; i++) {
+        flags |= tensor->members[i].weight->row->flags;
+        for (int64_t sheet = first; sheet < end; sheet++) {
+            const ldr_origin *origin = ldr_origin_of(binding, tensor->members[i].weight, sheet);
+            mixed |= origin->dtype != *dtype;
+            for (size_t j = 0; j < origin->count; j++)
+                mixed |= origin->slices[j].stored->dtype != *dtype;
+        }
     }
-    if (!(pack->members[0]->part->flags & LDR_PART_NEVER_CAST))
+    if (flags & LDR_WEIGHT_KEEPS_FP32 && wanted != LDR_DTYPE_NONE)
+        wanted = LDR_F32;
+    if (!(flags & LDR_WEIGHT_NEVER_CAST))
         *dtype = cast(mixed ? LDR_F32 : *dtype, wanted);
     else if (mixed)
         return ldr_fail(error, LDR_ERROR_MODEL,
-                        "the sources of %s differ in dtype, and it may not be cast", pack->name);
+                        "the sources of %s differ in dtype, and it may not be cast", tensor->name);
     return LDR_OK;
 }
 
-static int split_axis_of(const ldr_layout_tensor *pack) {
-    for (size_t i = 0; i < pack->count; i++)
-        if (pack->members[i]->split != LDR_SPLIT_NONE)
-            return (pack->members[i]->split == LDR_SPLIT_COLUMNS) != pack->transposed;
-    return -1;
-}
-
-static ldr_status list_rank(ldr_bound_outputs *bound, const ldr_packing *packing,
+static ldr_status list_rank(ldr_bound_outputs *bound, const ldr_layout_tensors *layout,
                             const ldr_settings *settings, int rank, ldr_error *error) {
     const ldr_binding *binding = bound->binding;
     const ldr_schema *schema = &binding->schema;
-    ldr_position position = {rank % settings->tp, settings->tp};
+    ldr_position position = {rank % settings->tp, settings->tp, settings->ep};
     size_t embedding = LDR_NO_ALIAS;
-    for (const ldr_layout_tensor *pack = packing->packs; pack < packing->packs + packing->count;
-         pack++) {
-        const ldr_weight *weight = pack->members[0];
+    for (const ldr_layout_tensor *tensor = layout->items; tensor < layout->items + layout->count;
+         tensor++) {
+        const ldr_weight *weight = ldr_first_weight(tensor);
         if (ldr_weight_stage(schema, weight, settings->pp) != rank / settings->tp % settings->pp)
             continue;
-        int64_t shape[2];
+        ldr_geometry geometry = ldr_geometry_of(tensor, position);
+        if (geometry.sheets == 0)
+            continue;
+        int64_t shape[LDR_MAX_WEIGHT_AXES + 1];
         bool tied_head = binding->tied && weight == schema->head;
+        /* A layout may hold the two ends of a tie differently. */
+        const ldr_layout_tensor *twin =
+            tied_head && embedding != LDR_NO_ALIAS ? bound->made_of[embedding].tensor : NULL;
+        bool shares = twin && twin->transposed == tensor->transposed && twin->pad == tensor->pad;
         ldr_output output = {
-            .name = pack->name,
-            .ndim = ldr_pack_shape(pack, settings->tp, shape),
+            .name = tensor->name,
+            .ndim = ldr_geometry_shape(&geometry, shape),
             .rank = rank,
             .layer = ldr_weight_layer(weight),
-            .split_axis = split_axis_of(pack),
-            .linear = pack->transposed,
-            .alias_of = tied_head ? embedding : LDR_NO_ALIAS,
-            .tied_copy = tied_head && embedding == LDR_NO_ALIAS,
+            .split_axis = ldr_split_axis(tensor),
+            .linear = tensor->transposed,
+            .alias_of = shares ? embedding : LDR_NO_ALIAS,
+            .tied_copy = tied_head && !shares,
         };
-        output.shape = ldr_arena_copy(&bound->arena, shape, 2, sizeof shape[0]);
-        LDR_TRY(choose_dtype(binding, pack, settings->dtype, &output.dtype, error));
+        output.shape = ldr_arena_copy(&bound->arena, shape, (size_t)output.ndim, sizeof *shape);
+        LDR_TRY(choose_dtype(binding, tensor, settings->dtype, &output.dtype, error));
         if (weight == schema->embedding)
             embedding = bound->outputs.count;
-        LDR_TRY(add_output(bound, output, (ldr_output_source){pack, position, NULL}, error));
+        LDR_TRY(add_output(bound, output, (ldr_output_source){tensor, position, NULL}, error));
     }
     return LDR_OK;
 }
 
 /* `rank` is -1 for all of them. */
-static ldr_status list_ranks(ldr_bound_outputs *bound, const ldr_packing *packing,
+static ldr_status list_ranks(ldr_bound_outputs *bound, const ldr_layout_tensors *layout,
                              const ldr_settings *settings, int rank, ldr_error *error) {
-    LDR_TRY(reserve(bound, packing->count * (rank < 0 ? (size_t)settings->tp : 1), error));
+    LDR_TRY(reserve(bound, layout->count * (rank < 0 ? (size_t)settings->tp : 1), error));
     bound->outputs.rank = rank;
     if (rank >= 0)
-        return list_rank(bound, packing, settings, rank, error);
+        return list_rank(bound, layout, settings, rank, error);
     for (rank = 0; rank < settings->tp * settings->pp; rank++)
-        LDR_TRY(list_rank(bound, packing, settings, rank, error));
+        LDR_TRY(list_rank(bound, layout, settings, rank, error));
     return LDR_OK;
 }
 
@@ -145,53 +157,63 @@ static ldr_dtype model_dtype(const ldr_binding *binding, ldr_dtype wanted) {
     ldr_dtype commonest = LDR_DTYPE_NONE;
     for (size_t i = 0; i < binding->schema.weights.count; i++) {
         const ldr_weight *weight = &binding->schema.weights.items[i];
-        ldr_dtype dtype = binding->origins[i].dtype;
-        elements[dtype] += (double)weight->rows * (double)weight->columns;
+        ldr_dtype dtype = ldr_origin_of(binding, weight, 0)->dtype;
+        elements[dtype] += (double)weight->sheets * (double)weight->rows * (double)weight->columns;
         if (ldr_dtype_castable(dtype) && elements[dtype] > elements[commonest])
             commonest = dtype;
     }
     return cast(commonest, wanted);
 }
 
-static ldr_status list_packed(ldr_bound_outputs *bound, const ldr_settings *settings,
-                              ldr_error *error) {
+/* Paddle's files name each tensor by a count over the whole model. */
+static ldr_status separate(ldr_bound_outputs *bound, ldr_layout_tensors *layout,
+                           const ldr_settings *settings, ldr_error *error) {
+    const ldr_binding *binding = bound->binding;
+    if (settings->ep > 1)
+        return ldr_fail(error, LDR_ERROR_MODEL, "Paddle's files cannot state a split by --ep");
+    LDR_TRY(ldr_layout_separate(&binding->schema, binding->tied, &bound->arena, layout, error));
+    LDR_TRY(list_ranks(bound, layout, settings, -1, error));
+    bound->outputs.all_ranks =
+        ldr_arena_copy(&bound->arena, &bound->outputs, 1, sizeof bound->outputs);
+    return bound->outputs.all_ranks ? LDR_OK : ldr_out_of_memory(error);
+}
+
+static ldr_status list_layout(ldr_bound_outputs *bound, const ldr_settings *settings,
+                              ldr_registry *registry, ldr_error *error) {
     const ldr_binding *binding = bound->binding;
     ldr_outputs *outputs = &bound->outputs;
-    outputs->layout = settings->layout == LDR_LAYOUT_UNSET ? LDR_LAYOUT_FUSED : settings->layout;
-    if (settings->format == LDR_FORMAT_PADDLE)
-        outputs->layout = LDR_LAYOUT_PARTS;
-    outputs->plugin = binding->plugin->tables.name;
+    outputs->plugin = binding->plugin->name;
     outputs->probes = json_incref(binding->probes);
-    bound->dtype = model_dtype(binding, settings->dtype);
-    LDR_TRY(ldr_check_split(&binding->schema, settings->tp, settings->pp, error));
+    LDR_TRY(ldr_check_split(&binding->schema, settings->tp, settings->pp, settings->ep, error));
     LDR_TRY(ldr_hf_config(&binding->schema, bound->dtype, binding->tied, &outputs->config, error));
-    ldr_packing packing = binding->hf;
-    if (outputs->layout != LDR_LAYOUT_HF)
-        LDR_TRY(ldr_packing_build(&binding->schema, outputs->layout, binding->tied, &bound->arena,
-                                  &packing, error));
-    if (outputs->layout == LDR_LAYOUT_PARTS) {
-        LDR_TRY(list_ranks(bound, &packing, settings, -1, error));
-        outputs->all_ranks = ldr_arena_copy(&bound->arena, outputs, 1, sizeof *outputs);
-        if (!outputs->all_ranks)
-            return ldr_out_of_memory(error);
-    }
-    return list_ranks(bound, &packing, settings, settings->rank, error);
+    ldr_layout_tensors layout;
+    LDR_TRY(ldr_chosen_layout(binding, settings, registry, &bound->arena, &layout, error));
+    outputs->rules = ldr_layout_record(binding->plugin->major, &layout, &binding->hf);
+    if (!outputs->rules)
+        return ldr_out_of_memory(error);
+    if (outputs->layout == LDR_LAYOUT_PARTS)
+        LDR_TRY(separate(bound, &layout, settings, error));
+    return list_ranks(bound, &layout, settings, settings->rank, error);
 }
 
 ldr_status ldr_bind_outputs(const ldr_binding *binding, const ldr_settings *settings,
-                            ldr_bound_outputs *bound, ldr_error *error) {
+                            ldr_registry *registry, ldr_bound_outputs *bound, ldr_error *error) {
     *bound = (ldr_bound_outputs){
         .binding = binding,
-        .outputs = {.layout = LDR_LAYOUT_RAW,
+        .outputs = {.layout = binding->layout,
                     .tp = settings->tp,
                     .pp = settings->pp,
+                    .ep = settings->ep,
                     .rank = settings->rank},
+        .dtype = binding->complete ? model_dtype(binding, settings->dtype) : LDR_DTYPE_NONE,
     };
-    return binding->plugin ? list_packed(bound, settings, error) : list_raw(bound, settings, error);
+    return binding->layout == LDR_LAYOUT_RAW ? list_raw(bound, settings, error)
+                                             : list_layout(bound, settings, registry, error);
 }
 
 void ldr_bound_outputs_free(ldr_bound_outputs *bound) {
     json_decref(bound->outputs.config);
     json_decref(bound->outputs.probes);
+    json_decref(bound->outputs.rules);
     ldr_arena_free(&bound->arena);
 }

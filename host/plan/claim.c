@@ -1,4 +1,4 @@
-/* Which plugin and variant a checkpoint belongs to. */
+/* Which plugin and family a checkpoint belongs to, and the layout that it then loads in. */
 #include "host/base/text.h"
 #include "host/plan/binding.h"
 
@@ -16,71 +16,46 @@ static ldr_status index_stored(ldr_binding *binding, ldr_error *error) {
     return LDR_OK;
 }
 
-static int64_t stored_rows(const ldr_binding *binding, const char *name) {
-    int64_t rows = -1;
-    for (int shard = 0; shard < binding->checkpoint->shard_count; shard++) {
-        const ldr_stored *stored = ldr_names_find(&binding->stored_names, name, shard);
-        if (stored && rows < INT32_MAX)
-            rows = (rows < 0 ? 0 : rows) + (stored->ndim ? stored->shape[0] : 1);
-    }
-    return rows;
-}
-
-/* An export has other names than its source had, so it carries the answers along. */
-static ldr_status answer_probe(void *context, const char *name, int64_t *rows, ldr_error *error) {
-    const ldr_binding *binding = context;
-    json_t *answers = json_object_get(binding->probes, "rows");
-    const json_t *answer = json_object_get(answers, name);
-    if (!answer)
-        answer =
-            json_object_get(json_object_get(binding->checkpoint->exported.probes, "rows"), name);
-    *rows = json_is_integer(answer) ? json_integer_value(answer) : stored_rows(binding, name);
-    /* Once bound, the binding is shared between threads and no longer changes. */
-    bool bound = json_object_get(binding->probes, "tied") != NULL;
-    if (!bound && json_object_set_new_nocheck(answers, name, json_integer(*rows)) != 0)
-        return ldr_out_of_memory(error);
-    return LDR_OK;
-}
-
-ldr_scope ldr_binding_scope(ldr_binding *binding) {
-    return (ldr_scope){
-        .config = binding->checkpoint->config, .probe = answer_probe, .probe_context = binding};
-}
-
+/* Sets *family if one of the plugin's claims the model. */
 static ldr_status try_plugin(ldr_binding *binding, const ldr_known_plugin *plugin,
-                             const ldr_variant **variant, ldr_error *error) {
+                             const ldr_known_family **family, ldr_error *error) {
+    const ldr_export_header *exported = &binding->checkpoint->exported;
     ldr_scope scope = ldr_binding_scope(binding);
-    ldr_table variants = plugin->tables.variants;
-    for (uint32_t i = 0; !*variant && i < variants.count; i++) {
-        const ldr_variant *candidate = &LDR_ROWS(ldr_variant, variants)[i];
+    for (size_t i = 0; !*family && i < plugin->family_count; i++) {
+        const ldr_known_family *candidate = &plugin->families[i];
+        /* An export without rules was written by a 1.0 plugin, and only that says what it holds. */
+        if (exported->plugin && !exported->rules && !candidate->is_1_0)
+            continue;
         json_object_clear(json_object_get(binding->probes, "rows"));
+        json_object_del(binding->probes, "columns");
         binding->stored_names.base_prefix = candidate->base_prefix;
         bool claims;
         ldr_status status = ldr_evaluate_condition(candidate->claims, &scope, &claims, error);
         if (status != LDR_OK) {
-            ldr_error_prepend(
-                error, "plugin %s cannot tell whether this is its model: ", plugin->tables.name);
+            ldr_error_prepend(error,
+                              "plugin %s cannot tell whether this is its model: ", plugin->name);
             return status;
         }
         if (claims) {
             binding->plugin = plugin;
-            *variant = candidate;
+            *family = candidate;
         }
     }
     return LDR_OK;
 }
 
-/* One faulty plugin in a folder must not stop the models of the others. */
-static ldr_status try_registry(ldr_binding *binding, const ldr_registry *registry,
-                               const ldr_warnings *warnings, const ldr_variant **variant,
-                               ldr_error *error) {
+/* Tries the plugins from `first` on that are of that major version, or of any with 0. One faulty
+ * plugin in a folder must not stop the models of the others. */
+static ldr_status try_plugins(ldr_binding *binding, const ldr_registry *registry, size_t first,
+                              json_int_t major, const ldr_warnings *warnings,
+                              const ldr_known_family **family, ldr_error *error) {
     const char *required = binding->checkpoint->exported.plugin;
-    for (size_t i = 0; !*variant && i < registry->plugins.count; i++) {
+    for (size_t i = first; !*family && i < registry->plugins.count; i++) {
         const ldr_known_plugin *plugin = registry->plugins.items[i];
-        if (required && !ldr_equal(required, plugin->tables.name))
+        if ((required && !ldr_equal(required, plugin->name)) || (major && major != plugin->major))
             continue;
         ldr_error why;
-        ldr_status status = try_plugin(binding, plugin, variant, &why);
+        ldr_status status = try_plugin(binding, plugin, family, &why);
         if (status == LDR_ERROR_MEMORY)
             return ldr_out_of_memory(error);
         if (status != LDR_OK)
@@ -89,11 +64,47 @@ static ldr_status try_registry(ldr_binding *binding, const ldr_registry *registr
     return LDR_OK;
 }
 
+/* Two plugins may have one name, so an export tries those of its own version first. */
+static ldr_status try_registry(ldr_binding *binding, ldr_registry *registry,
+                               const ldr_settings *settings, const ldr_warnings *warnings,
+                               const ldr_known_family **family, ldr_error *error) {
+    json_int_t major =
+        json_integer_value(json_object_get(binding->checkpoint->exported.rules, "interface"));
+    size_t tried = registry->plugins.count;
+    LDR_TRY(try_plugins(binding, registry, 0, major, warnings, family, error));
+    if (!*family)
+        LDR_TRY(ldr_registry_scan_all(registry, settings, error));
+    LDR_TRY(try_plugins(binding, registry, tried, major, warnings, family, error));
+    return major ? try_plugins(binding, registry, 0, 0, NULL, family, error) : LDR_OK;
+}
+
+static bool needs_a_family(const ldr_settings *settings) {
+    return settings->plugin || settings->lora || settings->tp * settings->pp > 1;
+}
+
+static ldr_layout stated_layout(const ldr_settings *settings) {
+    return settings->layout_file ? LDR_LAYOUT_CUSTOM : settings->layout;
+}
+
+/* Where none is stated, a model loads as it did before its family was known. */
+static ldr_layout choose_layout(const ldr_checkpoint *checkpoint, const ldr_known_family *family,
+                                const ldr_settings *settings) {
+    ldr_layout layout = stated_layout(settings), exported = checkpoint->exported.layout;
+    if (layout == LDR_LAYOUT_UNSET)
+        layout = family->is_1_0                ? LDR_LAYOUT_FUSED
+                 : checkpoint->exported.plugin ? exported
+                 : needs_a_family(settings)    ? LDR_LAYOUT_FUSED
+                 : checkpoint->format          ? LDR_LAYOUT_RAW
+                                               : LDR_LAYOUT_HF;
+    return layout != LDR_LAYOUT_RAW && settings->format == LDR_FORMAT_PADDLE ? LDR_LAYOUT_PARTS
+                                                                             : layout;
+}
+
 static void describe_model(const ldr_checkpoint *checkpoint, ldr_error *text) {
     const char *type = json_string_value(json_object_get(checkpoint->config, "model_type"));
     if (checkpoint->exported.plugin)
-        ldr_error_append(text, "%s, which was exported with plugin %s", checkpoint->path,
-                         checkpoint->exported.plugin);
+        ldr_error_append(text, "%s, which was exported with %splugin %s", checkpoint->path,
+                         checkpoint->exported.rules ? "" : "the 1.0 ", checkpoint->exported.plugin);
     else if (type)
         ldr_error_append(text, "%s, whose model_type is \"%s\"", checkpoint->path, type);
     else if (checkpoint->config)
@@ -107,12 +118,12 @@ static ldr_status unclaimed(const ldr_checkpoint *checkpoint, const ldr_registry
                             const ldr_warnings *warnings, ldr_error *error) {
     ldr_error why;
     if (named)
-        ldr_error_set(&why, LDR_ERROR_MODEL, "plugin %s does not fit ", named->tables.name);
+        ldr_error_set(&why, LDR_ERROR_MODEL, "plugin %s does not fit ", named->name);
     else
         ldr_error_set(&why, LDR_ERROR_MODEL, "no plugin claims ");
     describe_model(checkpoint, &why);
-    bool falls_back = !named && settings->layout == LDR_LAYOUT_UNSET && checkpoint->format &&
-                      !settings->lora && settings->tp * settings->pp == 1;
+    bool falls_back = !named && stated_layout(settings) == LDR_LAYOUT_UNSET && checkpoint->format &&
+                      !needs_a_family(settings);
     if (falls_back)
         ldr_error_append(&why, "; it loads in the raw layout, as stored");
     else if (named)
@@ -142,22 +153,12 @@ static ldr_status check_raw(const ldr_checkpoint *checkpoint, const ldr_settings
     return LDR_OK;
 }
 
-static ldr_status refuse_quantised(const ldr_checkpoint *checkpoint, ldr_error *error) {
-    const json_t *quantisation = json_object_get(checkpoint->config, "quantization_config");
-    if (!quantisation || json_is_null(quantisation))
-        return LDR_OK;
-    const char *method = json_string_value(json_object_get(quantisation, "quant_method"));
-    return ldr_fail(error, LDR_ERROR_MODEL,
-                    "%s is quantised (%s), and quantised weights load only as stored. Use --layout "
-                    "raw, or the unquantised model",
-                    checkpoint->path, method ? method : "it has a quantization_config");
-}
-
-ldr_status ldr_claim(ldr_binding *binding, const ldr_registry *registry,
-                     const ldr_known_plugin *named, const ldr_settings *settings,
-                     const ldr_warnings *warnings, const ldr_variant **variant, ldr_error *error) {
+ldr_status ldr_claim(ldr_binding *binding, ldr_registry *registry, const ldr_known_plugin *named,
+                     const ldr_settings *settings, const ldr_warnings *warnings,
+                     const ldr_known_family **family, ldr_error *error) {
     const ldr_checkpoint *checkpoint = binding->checkpoint;
-    *variant = NULL;
+    *family = NULL;
+    binding->layout = LDR_LAYOUT_RAW;
     if (settings->layout == LDR_LAYOUT_RAW)
         return check_raw(checkpoint, settings, error);
     if (checkpoint->config_error)
@@ -170,11 +171,12 @@ ldr_status ldr_claim(ldr_binding *binding, const ldr_registry *registry,
     ldr_status indexed = index_stored(binding, &collision);
     if (indexed == LDR_ERROR_MEMORY)
         return ldr_out_of_memory(error);
-    LDR_TRY(named ? try_plugin(binding, named, variant, error)
-                  : try_registry(binding, registry, warnings, variant, error));
-    if (!*variant)
+    LDR_TRY(named ? try_plugin(binding, named, family, error)
+                  : try_registry(binding, registry, settings, warnings, family, error));
+    if (!*family)
         return unclaimed(checkpoint, registry, named, settings, warnings, error);
-    if (indexed != LDR_OK)
+    binding->layout = choose_layout(checkpoint, *family, settings);
+    if (indexed != LDR_OK && binding->layout != LDR_LAYOUT_RAW)
         return ldr_fail(error, indexed, "%s: %s", checkpoint->path, collision.message);
-    return refuse_quantised(checkpoint, error);
+    return LDR_OK;
 }

@@ -3,19 +3,18 @@
 #include "host/base/checked.h"
 #include "host/plan/coverage.h"
 
-/* The tensor that is being compiled, and the weight of it that is being filled. */
+/* The tensor that is being compiled, and the weight's sheet of it that is being filled. */
 typedef struct compiler {
-    ldr_extent extent; /* before it is transposed */
-    bool transposed;
+    ldr_extent extent; /* of one sheet, before it is turned */
+    bool turned;
     ldr_element type;
     size_t target;
     ldr_transfers *transfers;
     bool out_of_memory;
 
-    ldr_slice seat;
-    const ldr_bound_delta *edit; /* NULL without an update */
-    ldr_slice
-        edited_seat; /* the weight's place in the whole hf tensor, where updates are defined */
+    int64_t sheet; /* counted within the tensor */
+    ldr_slice slice;
+    const ldr_origin *updated; /* the sheet's origin, if an adapter adds to it; else NULL */
     ldr_factors factors;
 } compiler;
 
@@ -23,27 +22,20 @@ static void push(compiler *out, ldr_transfer transfer) {
     out->out_of_memory |= !LDR_PUSH(out->transfers, transfer);
 }
 
-/* Aims a transfer at (row, column) of the tensor, counted before it is transposed. */
-static ldr_transfer aim(const compiler *out, ldr_transfer transfer, int64_t row, int64_t column) {
-    ldr_strides strides = out->transposed ? (ldr_strides){1, out->extent.rows}
-                                          : (ldr_strides){out->extent.columns, 1};
+/* Aims a transfer at those rows and that column of the sheet, counted before it is turned. */
+static ldr_transfer aim(const compiler *out, ldr_transfer transfer, ldr_row_run rows,
+                        int64_t column) {
+    ldr_extent extent = out->extent;
+    ldr_strides strides =
+        out->turned ? (ldr_strides){1, extent.rows} : (ldr_strides){extent.columns, 1};
+    int64_t element = out->sheet * extent.rows * extent.columns + rows.first * strides.row +
+                      column * strides.column;
+    strides.row *= transfer.copy.rows > 1 ? rows.step : 1;
     transfer.target = out->target;
-    transfer.target_offset =
-        (uint64_t)((row * strides.row + column * strides.column) * ldr_element_bytes(out->type));
+    transfer.target_offset = (uint64_t)(element * ldr_element_bytes(out->type));
     transfer.copy.destination_type = out->type;
     transfer.copy.destination_strides = strides;
-    return out->transposed ? ldr_transfer_swapped(&transfer) : transfer;
-}
-
-static ldr_transfer read_piece(const ldr_stored *stored, const ldr_piece *piece) {
-    return (ldr_transfer){
-        .source = piece->source,
-        .source_offset = piece->offset,
-        .copy = {.rows = piece->rows,
-                 .columns = piece->columns,
-                 .source_strides = piece->strides,
-                 .source_type = ldr_dtype_of(stored->dtype)->element},
-    };
+    return out->turned ? ldr_transfer_swapped(&transfer) : transfer;
 }
 
 static void add_zeros(compiler *out, int64_t row, int64_t rows) {
@@ -51,151 +43,181 @@ static void add_zeros(compiler *out, int64_t row, int64_t rows) {
         return;
     ldr_transfer zeros = {
         .copy = {.rows = rows, .columns = out->extent.columns, .source_type = out->type}};
-    zeros = aim(out, zeros, row, 0);
+    zeros = aim(out, zeros, (ldr_row_run){row, 1}, 0);
     bool contiguous = zeros.copy.columns == zeros.copy.destination_strides.row;
     int64_t step = contiguous ? zeros.copy.rows : 1;
     for (int64_t at = 0; at < zeros.copy.rows; at += step)
         push(out, ldr_transfer_slice(&zeros, at, step, 0, zeros.copy.columns));
 }
 
-/* The pack's row for a row of the weight; *rows is cut back to the end of its run. */
-static int64_t seated_row(const ldr_slice *seat, int64_t row, int64_t *rows) {
-    int64_t run = (row - seat->row) / seat->run_rows, within = (row - seat->row) % seat->run_rows;
-    *rows = LDR_MIN(*rows, seat->run_rows - within);
-    return seat->first_row + run * seat->step + within;
-}
-
+/* For (row, column) of the delta's tensor. */
 static ldr_update update_at(const compiler *out, int64_t row, int64_t column) {
-    const ldr_lora_delta *change = out->edit->change;
-    bool swapped = out->edit->outputs_are_columns;
+    const ldr_lora_delta *lora = out->updated->delta->lora;
+    bool swapped = out->updated->delta->outputs_are_columns;
     const ldr_factors *factors = &out->factors;
     const float *gains = factors->gains ? factors->gains + (swapped ? column : row) : NULL;
     return (ldr_update){
-        .rank = change->a->shape[0],
+        .rank = lora->a->shape[0],
         .row_factors = (swapped ? factors->inputs : factors->outputs) + row,
         .column_factors = (swapped ? factors->outputs : factors->inputs) + column,
-        .row_pitch = swapped ? change->a->shape[1] : change->b->shape[0],
-        .column_pitch = swapped ? change->b->shape[0] : change->a->shape[1],
+        .row_pitch = swapped ? lora->a->shape[1] : lora->b->shape[0],
+        .column_pitch = swapped ? lora->b->shape[0] : lora->a->shape[1],
         .row_gains = swapped ? NULL : gains,
         .column_gains = swapped ? gains : NULL,
-        .scale = change->scale,
+        .scale = lora->scale,
     };
 }
 
-/* Writes what this position holds of a rectangle that starts at (row, column) of the weight. */
-static void place(compiler *out, const ldr_transfer *read, int64_t row, int64_t column) {
-    const ldr_slice *seat = &out->seat;
-    int64_t left = LDR_MAX(column, seat->column);
-    int64_t columns = LDR_MIN(column + read->copy.columns, seat->column + seat->columns) - left;
-    int64_t end = LDR_MIN(row + read->copy.rows, seat->row + seat->rows);
-    for (int64_t at = LDR_MAX(row, seat->row), rows; columns > 0 && at < end; at += rows) {
-        rows = end - at;
-        int64_t target_row = seated_row(seat, at, &rows);
-        int64_t edited_row = out->edit ? seated_row(&out->edited_seat, at, &rows) : 0;
-        ldr_transfer slice = ldr_transfer_slice(read, at - row, rows, left - column, columns);
-        if (out->edit)
-            slice.copy.update = update_at(out, edited_row, left);
-        push(out, aim(out, slice, target_row, left - seat->column));
-    }
-}
+/* Rows of a weight that are evenly spaced wherever they occur. */
+typedef struct row_span {
+    int64_t count;
+    ldr_row_run stored, loaded;
+    int64_t in_delta; /* the first; there they must follow each other */
+} row_span;
 
-/* Takes `count` rows of a stored tensor, every `step`-th from `first`, as the weight's rows from
- * `row` on. */
-static void take_rows(compiler *out, const ldr_stored_slice *holding, int64_t first, int64_t step,
-                      int64_t count, int64_t row) {
-    if (row >= out->seat.row + out->seat.rows || row + count <= out->seat.row)
-        return;
-    const ldr_stored *stored = holding->stored;
+/* Copies the span, as far as each piece of the stored tensor has it and the slice wants it. */
+static void take_span(compiler *out, const ldr_stored_slice *from, row_span span) {
+    const ldr_stored *stored = from->stored;
+    int64_t first = span.stored.first, step = span.stored.step;
     for (const ldr_piece *piece = stored->pieces; piece < stored->pieces + stored->piece_count;
          piece++) {
-        ldr_transfer read = read_piece(stored, piece);
-        int64_t top = holding->transposed ? piece->column : piece->row;
-        int64_t left = holding->transposed ? piece->row : piece->column;
-        if (holding->transposed)
+        ldr_transfer read = ldr_transfer_of_piece(stored, piece);
+        if (from->turned)
             read = ldr_transfer_swapped(&read);
+        /* The piece's corner: a row of the stored sheet, and a column of the weight. */
+        int64_t top = from->turned ? piece->column : piece->row - from->sheet_row;
+        int64_t edge =
+            from->slice.column + (from->turned ? piece->row - from->sheet_row : piece->column);
         int64_t begin = (LDR_MAX(top - first, 0) + step - 1) / step;
-        int64_t end = LDR_MIN(count, (LDR_MAX(top + read.copy.rows - first, 0) + step - 1) / step);
-        if (begin >= end)
+        int64_t end =
+            LDR_MIN(span.count, (LDR_MAX(top + read.copy.rows - first, 0) + step - 1) / step);
+        int64_t left = LDR_MAX(LDR_MAX(edge, from->slice.column), out->slice.column);
+        int64_t right = LDR_MIN(from->slice.column + from->slice.columns,
+                                out->slice.column + out->slice.columns);
+        right = LDR_MIN(right, edge + read.copy.columns);
+        if (begin >= end || left >= right)
             continue;
-        read = ldr_transfer_slice(&read, first + begin * step - top, end - begin, 0,
-                                  read.copy.columns);
-        read.copy.source_strides.row *= step;
-        place(out, &read, row + begin, holding->seat.column + left);
+        read = ldr_transfer_slice(&read, first + begin * step - top, end - begin, left - edge,
+                                  right - left);
+        read.copy = ldr_copy_stepped(&read.copy, step, end - begin);
+        if (out->updated)
+            read.copy.update = update_at(out, span.in_delta + begin, left);
+        ldr_row_run rows = {span.loaded.first + begin * span.loaded.step, span.loaded.step};
+        push(out, aim(out, read, rows, left - out->slice.column));
     }
 }
 
-static void take_holding(compiler *out, const ldr_stored_slice *holding) {
-    const ldr_slice *seat = &holding->seat;
-    int64_t group = holding->paired_rows;
-    for (int64_t run = 0; run < seat->runs; run++) {
-        int64_t first = seat->first_row + run * seat->step, row = seat->row + run * seat->run_rows;
-        int64_t rows = LDR_MIN(seat->run_rows, seat->row + seat->rows - row);
-        if (group == 0)
-            take_rows(out, holding, first, 1, rows, row);
-        for (int64_t at = 0; group > 0 && at < rows; at += group) {
-            take_rows(out, holding, first + at, 2, group / 2, row + at);
-            take_rows(out, holding, first + at + 1, 2, group / 2, row + at + group / 2);
+/* Copies the rows that both the stored slice and the loaded one have, span by span. */
+static void take_slice(compiler *out, const ldr_stored_slice *from) {
+    int64_t top = LDR_MAX(from->slice.row, out->slice.row);
+    int64_t bottom = LDR_MIN(from->slice.row + from->slice.rows, out->slice.row + out->slice.rows);
+    bool unpaired = (from->slice.flags | out->slice.flags) & LDR_NAMING_UNPAIRED;
+    int64_t stride = unpaired && !out->updated ? 2 : 1;
+    for (int64_t parity = 0; parity < stride; parity++) {
+        row_span span = {0};
+        for (int64_t row = top + parity; row < bottom; row += span.count * stride) {
+            span.count = (bottom - row + stride - 1) / stride;
+            span.stored = ldr_slice_rows(&from->slice, row, stride, &span.count);
+            span.loaded = ldr_slice_rows(&out->slice, row, stride, &span.count);
+            if (out->updated) {
+                ldr_row_run run = ldr_slice_rows(out->updated->in_delta, row, 1, &span.count);
+                span.in_delta = run.first;
+                span.count = run.step == 1 ? span.count : 1;
+            }
+            take_span(out, from, span);
         }
     }
 }
 
-static void choose_update(compiler *out, const ldr_binding *binding, const ldr_weight *weight,
-                          const ldr_factors *factors) {
-    const ldr_bound_delta *edit = ldr_origin_of(binding, weight)->edit;
-    out->edit = edit && edit->change->a ? edit : NULL;
-    if (!out->edit)
-        return;
-    size_t member = 0;
-    while (edit->pack->members[member] != weight)
-        member++;
-    out->edited_seat = ldr_slice_of(edit->pack, member, LDR_UNSPLIT);
-    out->factors = factors[edit - binding->edits];
+/* Weights that are stored interleaved just as they are wanted move as one, so that a plain copy
+ * does not become a strided one for each. False if they are not. */
+static bool take_together(compiler *out, const ldr_binding *binding, ldr_geometry geometry) {
+    const ldr_stored_slice *first = NULL;
+    int64_t runs_before = 0;
+    for (size_t i = 0; i < geometry.tensor->count; i++) {
+        const ldr_origin *origin = ldr_origin_of(binding, geometry.tensor->members[i].weight,
+                                                 geometry.first_sheet + out->sheet);
+        out->slice = ldr_next_slice(&geometry);
+        if (origin->count != 1 || origin->delta)
+            return false;
+        const ldr_slice *from = &origin->slices->slice, *to = &out->slice;
+        if (!first) {
+            first = origin->slices;
+            runs_before = to->row / to->run_rows;
+        }
+        if (origin->slices->stored != first->stored || from->step != to->step ||
+            from->first_row != to->first_row || from->run_rows != to->run_rows ||
+            to->row != runs_before * to->run_rows ||
+            (from->flags | to->flags) & (LDR_NAMING_PAIRED | LDR_NAMING_UNPAIRED))
+            return false;
+    }
+    out->updated = NULL;
+    if (first)
+        take_span(out, first,
+                  (row_span){out->extent.rows, {runs_before * out->slice.step, 1}, {0, 1}, 0});
+    return true;
 }
 
-static ldr_status finish(const compiler *out, size_t first, const char *name, ldr_error *error) {
+static void take_sheet(compiler *out, const ldr_binding *binding, ldr_geometry geometry,
+                       const ldr_factors *factors) {
+    if (geometry.tensor->interleaved && take_together(out, binding, geometry))
+        return;
+    for (size_t member = 0; member < geometry.tensor->count; member++) {
+        const ldr_weight *weight = geometry.tensor->members[member].weight;
+        const ldr_origin *origin =
+            ldr_origin_of(binding, weight, geometry.first_sheet + out->sheet);
+        out->slice = ldr_next_slice(&geometry);
+        out->updated = origin->delta && origin->delta->lora->a ? origin : NULL;
+        if (out->updated)
+            out->factors = factors[origin->delta - binding->deltas];
+        for (size_t i = 0; i < origin->count; i++)
+            take_slice(out, &origin->slices[i]);
+        int64_t filled = weight->name ? out->slice.rows : 0;
+        add_zeros(out, out->slice.first_row + filled,
+                  out->slice.runs * out->slice.run_rows - filled);
+    }
+}
+
+static ldr_status finish(const compiler *out, int64_t sheets, size_t first, const char *name,
+                         ldr_error *error) {
     if (out->out_of_memory)
         return ldr_out_of_memory(error);
     ldr_extent matrix =
-        out->transposed ? (ldr_extent){out->extent.columns, out->extent.rows} : out->extent;
+        out->turned ? (ldr_extent){out->extent.columns, out->extent.rows} : out->extent;
+    matrix.rows *= sheets;
     return ldr_prove_coverage(out->transfers, first, matrix, name, error);
 }
 
-ldr_status ldr_compile_pack(const ldr_binding *binding, const ldr_layout_tensor *pack,
-                            ldr_position position, ldr_dtype dtype, const ldr_factors *factors,
-                            size_t target, ldr_transfers *transfers, ldr_error *error) {
-    compiler out = {.extent = ldr_pack_extent(pack, position.count),
-                    .transposed = pack->transposed,
+ldr_status ldr_compile_tensor(const ldr_binding *binding, const ldr_layout_tensor *tensor,
+                              ldr_position position, ldr_dtype dtype, const ldr_factors *factors,
+                              size_t target, ldr_transfers *transfers, ldr_error *error) {
+    ldr_geometry geometry = ldr_geometry_of(tensor, position);
+    compiler out = {.extent = geometry.extent,
+                    .turned = geometry.turned,
                     .type = ldr_dtype_of(dtype)->element,
                     .target = target,
                     .transfers = transfers};
     size_t first = transfers->count;
-    for (size_t member = 0; member < pack->count; member++) {
-        const ldr_weight *weight = pack->members[member];
-        const ldr_origin *origin = ldr_origin_of(binding, weight);
-        out.seat = ldr_slice_of(pack, member, position);
-        choose_update(&out, binding, weight, factors);
-        for (size_t i = 0; i < origin->count; i++)
-            take_holding(&out, &origin->holdings[i]);
-        int64_t filled = weight->source ? out.seat.rows : 0;
-        add_zeros(&out, out.seat.first_row + filled, out.seat.runs * out.seat.run_rows - filled);
-    }
-    return finish(&out, first, pack->name, error);
+    for (; out.sheet < geometry.sheets; out.sheet++)
+        take_sheet(&out, binding, geometry, factors);
+    return finish(&out, geometry.sheets, first, tensor->name, error);
 }
 
 ldr_status ldr_compile_stored(const ldr_stored *stored, ldr_dtype dtype, bool transposed,
                               size_t target, ldr_transfers *transfers, ldr_error *error) {
     compiler out = {.extent = ldr_matrix_extent(stored->dtype, stored->shape, stored->ndim),
-                    .transposed = transposed,
+                    .turned = transposed,
                     .type = ldr_dtype_of(dtype)->element,
                     .target = target,
                     .transfers = transfers};
     size_t first = transfers->count;
     for (size_t i = 0; i < stored->piece_count; i++) {
         const ldr_piece *piece = &stored->pieces[i];
+        ldr_row_run rows = {piece->row, 1};
         if (piece->rows > 0 && piece->columns > 0)
-            push(&out, aim(&out, read_piece(stored, piece), piece->row, piece->column));
+            push(&out, aim(&out, ldr_transfer_of_piece(stored, piece), rows, piece->column));
     }
-    return finish(&out, first, stored->name, error);
+    return finish(&out, 1, first, stored->name, error);
 }
 
 ldr_status ldr_compile_output(const ldr_bound_outputs *bound, size_t output,
@@ -205,6 +227,6 @@ ldr_status ldr_compile_output(const ldr_bound_outputs *bound, size_t output,
     ldr_dtype dtype = bound->outputs.items[output].dtype;
     if (made_of->stored)
         return ldr_compile_stored(made_of->stored, dtype, false, target, transfers, error);
-    return ldr_compile_pack(bound->binding, made_of->pack, made_of->position, dtype, factors,
-                            target, transfers, error);
+    return ldr_compile_tensor(bound->binding, made_of->tensor, made_of->position, dtype, factors,
+                              target, transfers, error);
 }

@@ -6,17 +6,17 @@
 #include "host/plan/bound_outputs.h"
 #include "host/plan/transfer.h"
 
-/* An edit's update in host memory. */
+/* A LoRA delta's factors in host memory. */
 typedef struct ldr_factors {
     const float *inputs;  /* A, as [r, in] */
     const float *outputs; /* B, transposed: [r, out] */
     const float *gains;   /* DoRA: [out]; else NULL */
 } ldr_factors;
 
-/* `factors` has one entry per edit of the binding, filled for those that this tensor has. */
-ldr_status ldr_compile_pack(const ldr_binding *binding, const ldr_layout_tensor *pack,
-                            ldr_position position, ldr_dtype dtype, const ldr_factors *factors,
-                            size_t target, ldr_transfers *transfers, ldr_error *error);
+/* `factors` has one entry per delta of the binding, filled for those that this tensor has. */
+ldr_status ldr_compile_tensor(const ldr_binding *binding, const ldr_layout_tensor *tensor,
+                              ldr_position position, ldr_dtype dtype, const ldr_factors *factors,
+                              size_t target, ldr_transfers *transfers, ldr_error *error);
 ldr_status ldr_compile_stored(const ldr_stored *stored, ldr_dtype dtype, bool transposed,
                               size_t target, ldr_transfers *transfers, ldr_error *error);
 ldr_status ldr_compile_output(const ldr_bound_outputs *bound, size_t output,

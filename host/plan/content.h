@@ -2,7 +2,7 @@
 #ifndef LDR_PLAN_CONTENT_H
 #define LDR_PLAN_CONTENT_H
 
-#include "host/plan/outputs.h"
+#include "host/formats/outputs.h"
 
 /* The content options, with what opening chose in place of what was stated, so that a stated
  * default equals none. Equal for every rank. NULL when memory runs out. */

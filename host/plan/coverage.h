@@ -1,5 +1,5 @@
 /* The transfers of one tensor as rectangles of its matrix: their destination strides are
- * {columns of the matrix, 1}. */
+ * {columns of the matrix, 1}, or small multiples of those for rows or columns that alternate. */
 #ifndef LDR_PLAN_COVERAGE_H
 #define LDR_PLAN_COVERAGE_H
 

@@ -5,7 +5,7 @@
 
 #include <elf.h>
 #include <inttypes.h>
-#include <loader/plugin.h>
+#include <loader/family.h>
 
 #define SYMBOL_STEM "ldr_plugin_v"
 
@@ -51,7 +51,7 @@ static ldr_status check_symbols(const ldr_source *file, const Elf64_Shdr *symbol
         if (symbols[i].st_shndx == SHN_UNDEF || symbols[i].st_name >= name_section->sh_size)
             continue;
         const char *name = (const char *)names + symbols[i].st_name;
-        if (ldr_equal(name, LDR_PLUGIN_SYMBOL))
+        if (ldr_equal(name, LDR_SYMBOL_V1) || ldr_equal(name, LDR_SYMBOL_V2))
             return LDR_OK;
         if (ldr_starts_with(name, SYMBOL_STEM))
             other_version = name + strlen(SYMBOL_STEM);
@@ -60,8 +60,8 @@ static ldr_status check_symbols(const ldr_source *file, const Elf64_Shdr *symbol
         return ldr_fail(error, LDR_ERROR_USAGE, LDR_NOT_A_PLUGIN);
     return ldr_fail(error, LDR_ERROR_USAGE,
                     "it was built for major version %s of the plugin interface, and this loader "
-                    "has version %d. Rebuild it against this loader's plugin.h",
-                    other_version, LDR_PLUGIN_MAJOR);
+                    "reads up to version %d. Rebuild it against this loader's family.h",
+                    other_version, LDR_FAMILY_MAJOR);
 }
 
 /* A library stripped of its section table passes, and dlsym decides. */

@@ -1,8 +1,8 @@
 #include "host/plugin/registry.h"
 
 #include "host/base/text.h"
+#include "host/plugin/copy.h"
 #include "host/plugin/elf_check.h"
-#include "host/plugin/tables.h"
 
 #include <dirent.h>
 #include <dlfcn.h>
@@ -29,9 +29,11 @@ static ldr_status copy_in(ldr_registry *registry, const char *path, ldr_known_pl
         return ldr_out_of_memory(error);
     if (!library)
         return ldr_fail(error, LDR_ERROR_USAGE, "it cannot be loaded: %s", dlerror());
-    const ldr_plugin *tables = dlsym(library, LDR_PLUGIN_SYMBOL);
-    ldr_status status = tables ? ldr_copy_plugin(tables, &registry->arena, &plugin->tables, error)
-                               : ldr_fail(error, LDR_ERROR_USAGE, LDR_NOT_A_PLUGIN);
+    const ldr_lineage *v2 = dlsym(library, LDR_SYMBOL_V2);
+    const ldr_plugin *v1 = v2 ? NULL : dlsym(library, LDR_SYMBOL_V1);
+    ldr_status status = v2   ? ldr_copy_v2(v2, &registry->arena, plugin, error)
+                        : v1 ? ldr_copy_v1(v1, &registry->arena, plugin, error)
+                             : ldr_fail(error, LDR_ERROR_USAGE, LDR_NOT_A_PLUGIN);
     dlclose(library);
     return status;
 }
@@ -61,7 +63,7 @@ ldr_status ldr_registry_read(ldr_registry *registry, const char *path,
 
 static const ldr_known_plugin *find(const ldr_registry *registry, const char *name) {
     for (size_t i = 0; i < registry->plugins.count; i++)
-        if (ldr_equal(registry->plugins.items[i]->tables.name, name))
+        if (ldr_equal(registry->plugins.items[i]->name, name))
             return registry->plugins.items[i];
     return NULL;
 }
@@ -75,8 +77,9 @@ static ldr_status add_file(ldr_registry *registry, const char *folder, const cha
     if (status == LDR_ERROR_MEMORY)
         return ldr_out_of_memory(error);
     if (status == LDR_OK) {
-        const ldr_known_plugin *earlier = find(registry, plugin->tables.name);
-        if (!earlier)
+        const ldr_known_plugin *earlier = find(registry, plugin->name);
+        /* A 1.0 plugin may have a name that a newer built-in one took later. Both then count. */
+        if (!earlier || (registry->scanned_all && earlier->major == LDR_PLUGIN_MAJOR))
             return LDR_PUSH(&registry->plugins, plugin) ? LDR_OK : ldr_out_of_memory(error);
         ldr_error_set(&why, LDR_ERROR_USAGE, "%s has the same name and comes first", earlier->path);
     }
@@ -117,7 +120,7 @@ static ldr_status scan_folder(ldr_registry *registry, const char *folder, bool m
 
 /* Plugins are installed in loader/plugins beside the library. A program in bin/ that has the
  * library's code linked in finds them under ../lib. */
-static ldr_status scan_installed(ldr_registry *registry, ldr_error *error) {
+static ldr_status scan_installed(ldr_registry *registry, const char *inside, ldr_error *error) {
     static const char anchor = 0;
     char self[PATH_MAX];
     Dl_info mapped;
@@ -126,14 +129,14 @@ static ldr_status scan_installed(ldr_registry *registry, ldr_error *error) {
     if (!realpath(shared ? mapped.dli_fname : "/proc/self/exe", self))
         return errno == ENOMEM ? ldr_out_of_memory(error) : LDR_OK;
     *strrchr(self, '/') = '\0';
-    return scan_folder(
-        registry,
-        ldr_arena_format(&registry->arena, "%s%s/loader/plugins", self, shared ? "" : "/../lib"),
-        false, error);
+    return scan_folder(registry,
+                       ldr_arena_format(&registry->arena, "%s%s/loader/plugins%s", self,
+                                        shared ? "" : "/../lib", inside),
+                       false, error);
 }
 
-ldr_status ldr_registry_scan(ldr_registry *registry, const ldr_settings *settings,
-                             ldr_error *error) {
+static ldr_status scan(ldr_registry *registry, const ldr_settings *settings, ldr_error *error) {
+    registry->scanned = true;
     for (size_t i = 0; i < settings->plugin_dir_count; i++)
         LDR_TRY(scan_folder(registry, settings->plugin_dirs[i], true, error));
     /* An empty entry is passed over: unlike in PATH, it does not mean the current folder. */
@@ -144,7 +147,19 @@ ldr_status ldr_registry_scan(ldr_registry *registry, const ldr_settings *setting
                                 error));
         rest += length + (rest[length] == ':');
     }
-    return scan_installed(registry, error);
+    return scan_installed(registry, "", error);
+}
+
+/* The families that 1.0 lacked have a folder of their own, so that they come after any plugin that
+ * a user installed, and replace no file of the same name. */
+ldr_status ldr_registry_scan_all(ldr_registry *registry, const ldr_settings *settings,
+                                 ldr_error *error) {
+    if (!registry->scanned)
+        LDR_TRY(scan(registry, settings, error));
+    if (registry->scanned_all)
+        return LDR_OK;
+    registry->scanned_all = true;
+    return scan_installed(registry, "/families", error);
 }
 
 ldr_status ldr_registry_choose(ldr_registry *registry, const ldr_settings *settings,
@@ -155,7 +170,9 @@ ldr_status ldr_registry_choose(ldr_registry *registry, const ldr_settings *setti
         return ldr_registry_read(registry, wanted, plugin, error);
     if (!wanted && settings->layout == LDR_LAYOUT_RAW)
         return LDR_OK;
-    LDR_TRY(ldr_registry_scan(registry, settings, error));
+    LDR_TRY(scan(registry, settings, error));
+    if (wanted && !find(registry, wanted))
+        LDR_TRY(ldr_registry_scan_all(registry, settings, error));
     *plugin = wanted ? find(registry, wanted) : NULL;
     if (*plugin || !wanted)
         return LDR_OK;
@@ -167,12 +184,12 @@ ldr_status ldr_registry_choose(ldr_registry *registry, const ldr_settings *setti
 void ldr_registry_explain(const ldr_registry *registry, ldr_error *error) {
     for (size_t i = 0; i < registry->plugins.count; i++)
         ldr_error_append(error, "%s%s",
-                         i ? ", " : ". The plugins are: ", registry->plugins.items[i]->tables.name);
+                         i ? ", " : ". The plugins are: ", registry->plugins.items[i]->name);
     for (size_t i = 0; registry->plugins.count == 0 && i < registry->searched.count; i++)
         ldr_error_append(error, "%s%s", i ? ", " : ". No plugins were found in ",
                          registry->searched.items[i]);
     for (size_t i = 0; i < registry->skipped.count; i++)
-        ldr_error_append(error, "\n  skipped %s: %s", registry->skipped.items[i].path,
+        ldr_error_append(error, "; skipped %s: %s", registry->skipped.items[i].path,
                          registry->skipped.items[i].reason);
 }
 

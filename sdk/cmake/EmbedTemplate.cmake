@@ -2,7 +2,7 @@
 function(loader_embed_template target)
   file(GLOB names CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} template/*)
   set(rows "")
-  foreach(name ${names} include/loader/plugin.h)
+  foreach(name ${names} include/loader/plugin.h include/loader/family.h include/loader/blocks.h)
     set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${name})
     file(READ ${name} text HEX)
     string(REGEX REPLACE ".." "\\\\x\\0" text "${text}")

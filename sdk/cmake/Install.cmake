@@ -7,6 +7,14 @@ set(plugin_folder ${CMAKE_INSTALL_LIBDIR}/loader/plugins)
 set(cmake_folder ${CMAKE_INSTALL_LIBDIR}/cmake/Loader)
 get_directory_property(plugin_targets DIRECTORY ${PROJECT_SOURCE_DIR}/plugins BUILDSYSTEM_TARGETS)
 list(FILTER plugin_targets INCLUDE REGEX "^plugin-")
+# Each goes to the folder that it has in the build, under `destination`.
+function(install_plugins destination)
+  foreach(target ${plugin_targets})
+    get_target_property(built ${target} LIBRARY_OUTPUT_DIRECTORY)
+    file(RELATIVE_PATH inside ${PROJECT_BINARY_DIR}/lib/loader/plugins ${built})
+    install(TARGETS ${target} DESTINATION ${destination}/${inside} ${ARGN})
+  endforeach()
+endfunction()
 file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 file(RELATIVE_PATH lib_to_include ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 
@@ -14,7 +22,7 @@ set_target_properties(loader_cli PROPERTIES EXPORT_NAME cli INSTALL_RPATH $ORIGI
 set_target_properties(loader_plugin_headers PROPERTIES EXPORT_NAME plugin)
 install(TARGETS loader loader_cli loader_plugin_headers EXPORT LoaderTargets
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
-install(TARGETS ${plugin_targets} DESTINATION ${plugin_folder})
+install_plugins(${plugin_folder})
 install(DIRECTORY include/loader TYPE INCLUDE)
 
 configure_package_config_file(cmake/LoaderConfig.cmake.in LoaderConfig.cmake

@@ -1,4 +1,4 @@
-# loader_add_plugin(NAME SOURCE...) builds NAME.so from tables that include <loader/plugin.h>.
+# loader_add_plugin(NAME SOURCE...) builds NAME.so from tables that include <loader/blocks.h>.
 function(loader_add_plugin name)
   add_library(${name} MODULE ${ARGN})
   target_link_libraries(${name} PRIVATE Loader::plugin)

@@ -9,7 +9,7 @@ _loader() {
     [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD - 2]}
 
     case $previous in
-    --layout) words="fused hf raw" ;;
+    --layout) words="fused hf vllm transformers raw" ;;
     --dtype) words="auto fp32 fp16 bf16" ;;
     --device) words="auto cpu cuda local" ;;
     --io) words="auto direct buffered" ;;

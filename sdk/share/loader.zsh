@@ -4,7 +4,7 @@
 local line section state
 local -a commands options match mbegin mend
 local -A values=(
-  --layout '(fused hf raw)'
+  --layout '(fused hf vllm transformers raw)'
   --dtype '(auto fp32 fp16 bf16)'
   --device '(auto cpu cuda local)'
   --io '(auto direct buffered)'

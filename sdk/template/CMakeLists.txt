@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.18)
 project(my-family LANGUAGES C)
 
-# The plugin needs only its copy of plugin.h. Later releases of loader keep loading it.
+# The plugin needs only its copies of the headers. Later releases of loader keep loading it.
 add_library(plugin MODULE my-family.c)
 target_include_directories(plugin PRIVATE include)
 target_link_options(plugin PRIVATE LINKER:-z,defs)

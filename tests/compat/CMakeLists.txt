@@ -26,7 +26,7 @@ endfunction()
 abi_plugin(released ${released})
 abi_plugin(larger ${later})
 abi_plugin(newer ${later} USES_LATER_FIELD)
-abi_plugin(major ${released} ldr_plugin_v1=ldr_plugin_v2)
+abi_plugin(major ${released} ldr_plugin_v1=ldr_plugin_v3)
 
 add_executable(abi-client client.c)
 target_include_directories(abi-client BEFORE PRIVATE ${released})

@@ -71,7 +71,7 @@ START_TEST(a_field_of_a_later_release_is_refused_if_it_is_used) {
 END_TEST
 
 START_TEST(another_major_version_is_refused) {
-    assert_refused(built("abi/major.so"), "version 2");
+    assert_refused(built("abi/major.so"), "version 3");
 }
 END_TEST
 
@@ -117,7 +117,7 @@ START_TEST(the_library_exports_its_header_and_nothing_else) {
         assert_contains(exported, text_of("%s\n", name));
     assert_contains(run_command("readelf -d %s", built("lib/libloader.so")).out,
                     "[libloader.so.1]");
-    ck_assert_str_eq(exports_of("lib/loader/plugins/llama.so"), "ldr_plugin_v1\n");
+    ck_assert_str_eq(exports_of("lib/loader/plugins/llama.so"), "ldr_plugin_v2\n");
 }
 END_TEST
 

@@ -108,7 +108,7 @@ START_TEST(models_and_exports_load_as_they_did_through_the_frozen_plugins) {
 END_TEST
 
 START_TEST(a_frozen_plugin_gives_the_bytes_of_the_built_in_one) {
-    static const char *const layouts[] = {"fused", "hf"};
+    static const char *const layouts[] = {"fused", "hf", "vllm"};
     const char *path = text_of(FROZEN "/models/%s", models[_i].name);
     for (size_t layout = 0; layout < LDR_COUNT(layouts); layout++)
         for (int tp = 1; tp <= 4; tp *= 2)

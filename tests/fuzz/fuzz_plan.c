@@ -1,6 +1,8 @@
 /* A folder through the public interface. The input's first line is one digit per option below. */
 #include "tests/fuzz/harness.h"
 
+#include <limits.h>
+#include <stdio.h>
 #include <string.h>
 
 enum { CHOICES = 4, LARGEST_LOAD = 1 << 20 };
@@ -8,7 +10,7 @@ enum { CHOICES = 4, LARGEST_LOAD = 1 << 20 };
 static const struct {
     const char *key, *values[CHOICES];
 } choices[] = {
-    {"layout", {NULL, "fused", "hf", "raw"}},
+    {"layout", {NULL, "vllm", "hf", "raw"}},
     {"dtype", {NULL, "fp16", "bf16", "fp32"}},
     {"tp", {NULL, "2", "3", "4"}},
     {"pp", {NULL, "2", "3", NULL}},
@@ -53,7 +55,7 @@ static void load_if_small(const ldr_plan *plan) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static const char adapter[] = "==> adapter_config.json";
+    static const char adapter[] = "==> adapter_config.json", rules[] = "==> layout";
     ldr_options *options;
     ldr_model *model = NULL;
     ldr_plan *plan = NULL;
@@ -66,6 +68,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     bool on_host = choose_options(options, data);
     if (memmem(data, size, adapter, strlen(adapter)))
         set(options, "lora", folder);
+    char layout[PATH_MAX];
+    snprintf(layout, sizeof layout, "%s/layout", folder);
+    /* It is refused where the first digit has chosen another layout. */
+    if (memmem(data, size, rules, strlen(rules)))
+        ldr_options_set(options, "layout", layout, NULL);
     if (ldr_open(folder, options, &model, &error) == LDR_OK) {
         ldr_summary(model, &summary, &error);
         if (ldr_plan_new(model, &plan, &error) == LDR_OK && on_host)

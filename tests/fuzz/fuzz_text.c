@@ -59,8 +59,9 @@ static void read_options(char *text) {
     resolve_and_free(options);
 }
 
-static ldr_status probe(void *context, const char *name, int64_t *rows, ldr_error *error) {
-    (void)context, (void)error;
+static ldr_status probe(void *context, const char *name, bool last, int64_t *rows,
+                        ldr_error *error) {
+    (void)context, (void)last, (void)error;
     *rows = name[0] == 'a' ? 7 : -1;
     return LDR_OK;
 }
@@ -73,7 +74,13 @@ static void evaluate(const char *text) {
     if (!values)
         REQUIRE(ldr_hjson_parse(known, strlen(known), LDR_SYNTAX_JSON, "", &values, NULL) ==
                 LDR_OK);
-    ldr_scope scope = {values, values, {"layer", "expert"}, {2, -1}, 2, probe, NULL};
+    ldr_scope scope = {.file = values,
+                       .config = values,
+                       .values = values,
+                       .index_names = {"layer", "expert"},
+                       .indices = {2, -1},
+                       .index_count = 2,
+                       .probe = probe};
     ldr_result result;
     ldr_error error;
     int64_t size;
@@ -87,6 +94,7 @@ static void evaluate(const char *text) {
     }
     if (ldr_expand_pattern(text, strlen(text), &scope, name, &error) == LDR_OK)
         REQUIRE(strlen(name) < sizeof name);
+    ldr_pattern_matches("a.{layer}.*.b", text, &size);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

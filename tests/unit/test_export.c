@@ -225,8 +225,8 @@ START_TEST(metadata_that_does_not_fit_is_not_believed) {
     patch("ranks/rank-00001.safetensors", "[7,3]", "[3,7]");
     assert_refused("ranks", LDR_ERROR_MODEL, "does not describe its tensors");
     assert_ok(EXPORT("newer", .seed = 1));
-    patch("newer/model.safetensors", "version\": \"1\"", "version\": \"2\"");
-    assert_refused("newer", LDR_ERROR_MODEL, "format version 2");
+    patch("newer/model.safetensors", "version\": \"1\"", "version\": \"3\"");
+    assert_refused("newer", LDR_ERROR_MODEL, "format version 3");
     assert_ok(EXPORT("damaged", .seed = 1));
     patch("damaged/model.safetensors", "tp\": \"1\"", "tp\": \"0\"");
     assert_refused("damaged", LDR_ERROR_MODEL, "loader.tp");

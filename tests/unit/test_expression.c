@@ -3,17 +3,25 @@
 
 #include <string.h>
 
-static ldr_status probe(void *context, const char *name, int64_t *rows, ldr_error *error) {
+static ldr_status probe(void *context, const char *name, bool last, int64_t *rows,
+                        ldr_error *error) {
     (void)context, (void)error;
-    *rows = strcmp(name, "layers.3.weight") == 0 ? 50 : -1;
+    *rows = strcmp(name, "layers.3.weight") != 0 ? -1 : last ? 7 : 50;
     return LDR_OK;
 }
 
 static ldr_status evaluate(const char *expression, double *number) {
-    json_t *config =
-        json_loads("{\"a\": 6, \"t\": \"x\", \"o\": {\"b\": 0.5}, \"n\": null}", 0, NULL);
+    json_t *config = json_loads("{\"a\": 6, \"t\": \"x\", \"o\": {\"b\": 0.5}, \"n\": null,"
+                                "\"l\": [4, \"x\"], \"m\": {\"3\": {\"d\": 9}}}",
+                                0, NULL);
     json_t *values = json_pack("{s:i}", "heads", 4);
-    ldr_scope scope = {config, values, {"layer"}, {3}, 1, probe, NULL};
+    ldr_scope scope = {.file = values,
+                       .config = config,
+                       .values = values,
+                       .index_names = {"layer"},
+                       .indices = {3},
+                       .index_count = 1,
+                       .probe = probe};
     ldr_result result;
     ldr_status status = ldr_evaluate(expression, &scope, &result, &test_error);
     if (status == LDR_OK)
@@ -43,6 +51,14 @@ START_TEST(expressions_have_their_values) {
         {"$n ?? 0 ? 1 : 2", 2},
         {"has('layers.{layer}.weight') ? rows('layers.3.weight') : 0", 50},
         {"rows('other')", -99},
+        {"columns('layers.3.weight') + $.heads", 11},
+        {"$l[layer - 3] + $m[layer].d + $o['b']", 13.5},
+        {"$l[2] ?? $l[-1] ?? $l[0.5] ?? $a[0] ?? $absent[0].x", -99},
+        {"length($l) * 100 + length($o) * 10 + length($n)", 210},
+        {"find($l, 'x') * 10 + find($l, heads)", 10},
+        {"find($l, 5) ?? find($n, 5) ?? min(1, $n)", -99},
+        {"min(heads, 9) * max(2, -3)", 8},
+        {"$n ? refuse('never') : 1", 1},
     };
     for (size_t i = 0; i < LDR_COUNT(cases); i++) {
         double number = 0;

@@ -1,7 +1,7 @@
 /* What a load holds: its tensors, and what an export must say about them. It refers to no file
  * and no plugin, so it also describes weights that another process loaded. */
-#ifndef LDR_PLAN_OUTPUTS_H
-#define LDR_PLAN_OUTPUTS_H
+#ifndef LDR_FORMATS_OUTPUTS_H
+#define LDR_FORMATS_OUTPUTS_H
 
 #include "host/options/settings.h"
 
@@ -27,7 +27,7 @@ typedef struct ldr_outputs {
     ldr_output *items; /* rank by rank; within one: before the layers, the layers, after them */
     size_t count;
     ldr_layout layout;
-    int tp, pp;
+    int tp, pp, ep;
     int rank;           /* the only rank that is held, or -1 for all tp * pp of them */
     const char *plugin; /* NULL for raw */
     /* The Hugging Face configuration with dtype, tying and vocabulary brought up to date. For raw,
@@ -35,6 +35,7 @@ typedef struct ldr_outputs {
     json_t *config;
     /* The answers that the plugin got about stored names, which an export no longer has. */
     json_t *probes;
+    json_t *rules; /* see host/layout/record.h; NULL for raw */
     /* In the parts layout, the outputs of every rank; else NULL. */
     const struct ldr_outputs *all_ranks;
 } ldr_outputs;
