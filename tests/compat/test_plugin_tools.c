@@ -4,12 +4,16 @@
 
 #include <string.h>
 
-/* Builds acme.so from the template, claiming LLaMA, after a sed script. */
-static void build_plugin(const char *edit) {
+enum { RELEASED, TODAYS };
+
+/* Builds acme.so from one of the two templates, claiming LLaMA, after a sed script. */
+static void build_plugin(int template, const char *edit) {
     write_text("edit.sed", text_of("s/== 'acme'/== 'llama'/\n%s\n", edit));
     command_result result = run_command(
-        "loader plugins new acme && sed -i -f edit.sed acme/acme.c && %s -shared -fPIC -Wall "
+        "loader plugins new acme && %s sed -i -f edit.sed acme/acme.c && %s -shared -fPIC -Wall "
         "-fvisibility=hidden -Wl,-z,defs -Iacme/include acme/acme.c -o acme.so",
+        template == RELEASED ? "cp " TEST_SOURCE_DIR "/tests/compat/1.0/template.c acme/acme.c &&"
+                             : "",
         TEST_COMPILER);
     ck_assert_msg(result.status == 0, "%s", result.err);
 }
@@ -23,7 +27,7 @@ static void assert_passes(const char *arguments) {
 }
 
 START_TEST(the_template_loads_what_the_llama_plugin_loads) {
-    build_plugin("");
+    build_plugin(_i, "");
     ck_assert(write_model("model", &SMALL_MODEL));
     assert_passes("acme.so model");
     command_result result = run_command("loader export model --plugin ./acme.so --tp 4 --out a && "
@@ -40,6 +44,45 @@ START_TEST(the_template_loads_what_the_llama_plugin_loads) {
 }
 END_TEST
 
+/* Both plugins are named acme, and the second has k and v the other way round. */
+START_TEST(an_export_is_refused_by_another_plugin_of_its_name) {
+    ck_assert(write_model("model", &SMALL_MODEL));
+    build_plugin(_i, "");
+    command_result result = run_command("loader export model --plugin ./acme.so --out out && "
+                                        "loader out --plugin ./acme.so && rm -r acme");
+    ck_assert_int_eq(result.status, 0);
+    build_plugin(_i,
+                 _i == RELEASED
+                     ? "s/k_proj/K/; s/v_proj/k_proj/; s/n.K/n.v_proj/"
+                     : "s/.self_attn\"}/.self_attn\", .rename = \"k_proj=v_proj v_proj=k_proj\"}/");
+    ck_assert_int_eq(run_command("loader model --plugin ./acme.so").status, 0);
+    result = run_command("loader out --plugin-dir . --layout hf");
+    ck_assert_int_eq(result.status, 1);
+    assert_contains(result.err, "was not exported through this plugin acme");
+    assert_contains(result.err, "k_proj");
+}
+END_TEST
+
+START_TEST(an_export_without_rules_binds_to_no_newer_family) {
+    build_plugin(TODAYS, "s/LINEAGE(\"acme/LINEAGE(\"llama/");
+    const char *load = "loader " TEST_SOURCE_DIR "/tests/compat/export-v1/fused --layout hf";
+    ck_assert_int_eq(run_command("%s", load).status, 0);
+    command_result result = run_command("%s --plugin ./acme.so", load);
+    ck_assert_int_eq(result.status, 1);
+    assert_contains(result.err, "exported with the 1.0 plugin llama");
+}
+END_TEST
+
+START_TEST(a_1_0_plugin_comes_before_a_newer_built_in_one_of_its_name) {
+    ck_assert(write_model("model", &SMALL_MODEL));
+    build_plugin(RELEASED, "s/PLUGIN(\"acme/PLUGIN(\"mixtral/; s/== 'llama'/== 'mixtral'/");
+    command_result result = run_command("sed -i 's/\"llama\"/\"mixtral\"/' model/config.json && "
+                                        "loader model --plugin-dir . --json");
+    assert_contains(result.out, "\"variant\": \"acme\"");
+    assert_contains(result.out, "\"layout\": \"fused\"");
+}
+END_TEST
+
 START_TEST(new_overwrites_nothing_and_refuses_bad_names) {
     write_text("taken/taken.c", "mine");
     command_result result = run_command("loader plugins new taken");
@@ -51,7 +94,7 @@ START_TEST(new_overwrites_nothing_and_refuses_bad_names) {
     ck_assert_int_eq(run_command("loader plugins new").status, 2);
 
     assert_contains(run_command("loader plugins new taken/x-1/ --json").out, "\"name\": \"x-1\"");
-    assert_contains(read_file("taken/x-1/x-1.c", NULL), "LDR_PLUGIN(\"x-1\"");
+    assert_contains(read_file("taken/x-1/x-1.c", NULL), "LDR_LINEAGE(\"x-1\"");
     ck_assert_str_eq(read_file("taken/x-1/include/loader/plugin.h", NULL),
                      read_file(TEST_SOURCE_DIR "/sdk/include/loader/plugin.h", NULL));
 
@@ -70,12 +113,12 @@ START_TEST(the_shipped_plugins_pass) {
 END_TEST
 
 START_TEST(a_model_is_generated_from_tables_of_other_styles) {
-    build_plugin("s/\"$vocab_size\"/\"rows('model.embed_tokens.weight')\"/\n"
-                 "s/\"$intermediate_size\"/\"floor(hidden * $text.ratio \\/ 9)\"/\n"
-                 "s/\"$hidden_size\"/\"$d_model ?? $text.width\"/\n"
-                 "s/^ *{.target = \"final_norm.weight\"/"
-                 "{\"layers.{layer}.gain\", STORED(\"gain\"), \"$gains\", "
-                 ".when = \"layer % 2 \\&\\& has('model.layers.{layer}.gain')\"},\\n&/");
+    build_plugin(RELEASED, "s/\"$vocab_size\"/\"rows('model.embed_tokens.weight')\"/\n"
+                           "s/\"$intermediate_size\"/\"floor(hidden * $text.ratio \\/ 9)\"/\n"
+                           "s/\"$hidden_size\"/\"$d_model ?? $text.width\"/\n"
+                           "s/^ *{.target = \"final_norm.weight\"/"
+                           "{\"layers.{layer}.gain\", STORED(\"gain\"), \"$gains\", "
+                           ".when = \"layer % 2 \\&\\& has('model.layers.{layer}.gain')\"},\\n&/");
     assert_passes("acme.so");
     ck_assert_int_eq(run_command("RANK=1 WORLD_SIZE=3 loader plugins check acme.so").status, 0);
 }
@@ -83,26 +126,33 @@ END_TEST
 
 static const struct {
     const char *edit, *check, *words;
+    int template;
 } faults[] = {
-    {"s/^#define LINEAR.*/#define LINEAR 0/", "shapes", "layers.0.attn.qkv.weight has the shape"},
-    {"s/\"kv_heads \\* head_dim\"/\"kv_head * head_dim\"/", "shapes", "kv_head"},
-    {"s/== 'llama'/== (/", "shapes", "$model_type == ("},
-    {"s/LDR_SPLIT_COLUMNS/LDR_SPLIT_NONE/", "splits", "layers.0.attn.out.weight"},
-    {"s/LDR_PART_LAST_STAGE/0/", "splits", "final_norm.weight needs LDR_PART_LAST_STAGE"},
-    {"/MODULE(\"lm_head\"/d", "coverage", "lm_head.weight lies in no module"},
+    {"s/\"$mlp_bias\"/\"mlp_bias\"/", "shapes", "unknown name", TODAYS},
+    {"s/\"ffn_norm\"/\"attn_norm\"/", "shapes", "two weights have the role attn_norm", TODAYS},
+    {"s/.mlp\"}/.mlp\", .rename = \"up_proj\"}/", "interface", "pairs old=new", TODAYS},
+    {"s/.base_prefix.*/.base = families,/", "interface", "its own base", TODAYS},
+    {"s/.base_prefix.*/.flags = 64,/", "interface", "needs a newer loader", TODAYS},
+    {"s/^#define LINEAR.*/#define LINEAR 0/", "shapes", "layers.0.attn.qkv.weight has the shape",
+     RELEASED},
+    {"s/\"kv_heads \\* head_dim\"/\"kv_head * head_dim\"/", "shapes", "kv_head", RELEASED},
+    {"s/== 'llama'/== (/", "shapes", "$model_type == (", RELEASED},
+    {"s/LDR_SPLIT_COLUMNS/LDR_SPLIT_NONE/", "splits", "layers.0.attn.out.weight", RELEASED},
+    {"s/LDR_PART_LAST_STAGE/0/", "splits", "it needs LDR_PART_LAST_STAGE", RELEASED},
+    {"/MODULE(\"lm_head\"/d", "coverage", "lm_head.weight lies in no module", RELEASED},
     {"s/^ *{.target = \"final_norm.weight\"/"
      "{\"final_norm.bias\", \"model.norm.bias\", \"ffn\", .when = \"$bias\"},\\n&/",
-     "shapes", "when bias is true: final_norm.bias"},
+     "shapes", "when bias is true: final_norm.bias", RELEASED},
     {"s/.parts = LDR_TABLE(parts)/.parts = {(void *)8, 3, sizeof parts[0]}/", "interface",
-     "crashed with signal"},
+     "crashed with signal", RELEASED},
     {"$a __attribute__((constructor)) static void start(void) { __builtin_trap(); }", "interface",
-     "crashed with signal"},
+     "crashed with signal", RELEASED},
     {"$a void _exit(int); __attribute__((constructor)) static void start(void) { _exit(0); }",
-     "interface", "ended the process with status 0"},
+     "interface", "ended the process with status 0", RELEASED},
 };
 
 START_TEST(a_fault_is_named) {
-    build_plugin(faults[_i].edit);
+    build_plugin(faults[_i].template, faults[_i].edit);
     command_result result = run_command("loader plugins check ./acme.so");
     ck_assert_int_eq(result.status, 1);
     assert_contains(strstr(result.out, "FAILED") ? strstr(result.out, "FAILED") : "",
@@ -116,13 +166,14 @@ END_TEST
 
 START_TEST(unmatched_names_are_listed_on_both_sides) {
     /* Also where the author has yet to claim the model. */
-    build_plugin(_i ? "s/mlp.up_proj/mlp.up/; s/== 'llama'/== 'acme'/" : "s/mlp.up_proj/mlp.up/");
+    build_plugin(TODAYS, text_of("s/.mlp\"}/.mlp\", .rename = \"up_proj=up\"}/; %s",
+                                 _i ? "s/== 'llama'/== 'acme'/" : ""));
     test_model model = SMALL_MODEL;
     model.tied = true;
     ck_assert(write_model("model", &model));
     command_result result = run_command("loader plugins check ./acme.so model");
     ck_assert_int_eq(result.status, 1);
-    assert_contains(result.err, _i ? "no variant claims" : "3 tensors are missing");
+    assert_contains(result.err, _i ? "no family claims" : "3 tensors are missing");
     assert_contains(result.out, "not in the model (3):\n  model.layers.0.mlp.up.weight    nearest: "
                                 "model.layers.0.mlp.up_proj.weight\n");
     assert_contains(result.out, "not in the tables (3):\n");
@@ -144,7 +195,12 @@ START_TEST(what_is_not_the_plugins_fault_is_an_error) {
 END_TEST
 
 void add_tests(TCase *tests) {
-    tcase_add_test(tests, the_template_loads_what_the_llama_plugin_loads);
+    tcase_add_loop_test(tests, the_template_loads_what_the_llama_plugin_loads, RELEASED,
+                        TODAYS + 1);
+    tcase_add_loop_test(tests, an_export_is_refused_by_another_plugin_of_its_name, RELEASED,
+                        TODAYS + 1);
+    tcase_add_test(tests, an_export_without_rules_binds_to_no_newer_family);
+    tcase_add_test(tests, a_1_0_plugin_comes_before_a_newer_built_in_one_of_its_name);
     tcase_add_test(tests, new_overwrites_nothing_and_refuses_bad_names);
     tcase_add_loop_test(tests, the_shipped_plugins_pass, 0, LDR_COUNT(shipped));
     tcase_add_test(tests, a_model_is_generated_from_tables_of_other_styles);

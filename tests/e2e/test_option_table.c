@@ -74,13 +74,18 @@ START_TEST(content_options_and_no_others_tell_weights_apart) {
     bool content = option->effect == LDR_EFFECT_CONTENT;
     write_model_and_adapter();
     const char *base = option->effect == LDR_EFFECT_PART ? "tp=2 pp=3 " : "";
+    if (ldr_equal(option->key, "ep")) {
+        ck_assert_int_eq(run_command("rm model/*").status, 0);
+        write_text("model/config.json", "{\"model_type\": \"mixtral\"}");
+        base = "tp=4 ";
+    }
     marks plain = marks_of(base), found[MAX_SAMPLES];
     samples tried = samples_of(option);
     size_t opened = 0, changed = 0;
     for (const char **value = tried.values; *value; value++) {
         const char *stated = text_of("%s%s=%s", base, option->key, *value);
         if (content)
-            ck_assert_str_ne(content_of(stated), content_of(""));
+            ck_assert_str_ne(content_of(stated), content_of(base));
         marks now = marks_of(stated);
         if (!now.identity)
             continue;
@@ -108,6 +113,7 @@ START_TEST(a_request_has_all_but_the_callers_options_with_absolute_paths) {
     const char *value = option->file_offset ? "./mine" : samples_of(option).values[0];
     const char *needs = ldr_equal(option->key, "batch")  ? "context=8 "
                         : ldr_equal(option->key, "name") ? "server=socket "
+                        : ldr_equal(option->key, "ep")   ? "tp=4 "
                                                          : "";
     ldr_options *options = options_of(text_of("%sdevice=cpu %s=%s", needs, option->key, value));
     ldr_arena arena = {0};
