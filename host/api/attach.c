@@ -3,6 +3,7 @@
 #include "host/api/report.h"
 #include "host/api/share.h"
 #include "host/attach/client.h"
+#include "host/storage/path.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -50,8 +51,9 @@ static ldr_status make_report(const attachment *self, ldr_info **info, ldr_error
     json_t *report = json_object_get(self->answer.weights, "report"), *server = self->answer.server;
     json_t *bytes_read = json_object_get(report, "bytes_read");
     bool shared = json_is_true(json_object_get(server, "shared"));
-    const char *path = self->request.path ? self->request.path
-                                          : json_string_value(json_object_get(server, "path"));
+    const char *path = self->request.path && !ldr_is_url(self->request.path)
+                           ? self->request.path
+                           : json_string_value(json_object_get(server, "path"));
     json_t *changes =
         json_pack("{sO* so sO sf sI s{so sO? sO? sb sO? sO?}}", "folder",
                   json_object_get(server, "folder"), "path", ldr_json_text(path), "warnings",

@@ -23,7 +23,7 @@ static bool is_utf8(const char *text) {
 
 static ldr_status set_path(ldr_attach_request *request, const char *key, const char *path,
                            ldr_arena *arena, ldr_error *error) {
-    if (path[0] != '/' && !strstr(path, "://")) {
+    if (path[0] != '/' && !ldr_is_url(path)) {
         char folder[PATH_MAX];
         if (!getcwd(folder, sizeof folder))
             return ldr_fail(error, LDR_ERROR_IO, "%s: cannot find the current folder: %s", path,
@@ -39,6 +39,10 @@ static ldr_status set_path(ldr_attach_request *request, const char *key, const c
 }
 
 static ldr_status locate(const char *path, ldr_arena *arena, const char **found, ldr_error *error) {
+    /* Only the server fetches, under its own roots and credentials. */
+    *found = path;
+    if (ldr_is_url(path))
+        return LDR_OK;
     ldr_files files = {0};
     ldr_checkpoint checkpoint = {.files = &files};
     ldr_status status = ldr_locate(&checkpoint, path, error);

@@ -59,6 +59,16 @@ static json_t *identity_of(const ldr_model *model) {
     return json_sprintf("%016" PRIx64, hash);
 }
 
+/* False if a file could change and leave the identity as it is. Copies in memory cost no request.
+ */
+static bool has_versions(const ldr_files *files) {
+    for (size_t i = 0; i < files->sources.count; i++)
+        if (files->sources.items[i]->request_cost > 0 &&
+            ldr_is_url(files->sources.items[i]->path) && !files->sources.items[i]->version)
+            return false;
+    return true;
+}
+
 static json_t *config_text(const json_t *config) {
     if (!config)
         return json_null();
@@ -104,6 +114,7 @@ void ldr_report_add_model(ldr_report *report, const ldr_model *model) {
                                    : json_null());
     ldr_report_set(report, "config", config_text(outputs->config));
     ldr_report_set(report, "identity", identity_of(model));
+    ldr_report_set(report, "versioned", json_boolean(has_versions(&model->files)));
 }
 
 void ldr_report_add_run(ldr_report *report, const ldr_fill *fill, ldr_phase_times times) {

@@ -3,6 +3,7 @@
 #include "host/base/text.h"
 #include "host/server/admission.h"
 #include "host/server/resident.h"
+#include "host/storage/path.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -94,7 +95,9 @@ static ldr_text plain_name_of(const char *path) {
     /* In the Hugging Face cache, that would be a hash: ".../models--ORG--NAME/snapshots/HASH". */
     const char *repository = strstr(path, "/models--");
     const char *end = repository ? strstr(repository, "/snapshots/") : NULL;
-    end = end ? end : path + strlen(path);
+    /* A web URL's query may be a secret, and the hub's revision says little. */
+    const char *stops = ldr_is_web_url(path) ? "?#" : ldr_starts_with(path, "hf://") ? "@" : "";
+    end = end ? end : path + strcspn(path, stops);
     while (end > path && end[-1] == '/')
         end--;
     const char *start = end;

@@ -131,9 +131,9 @@ static void on_request_done(void *owner, const request *finished, const ldr_erro
         server_log("process %d attached to %s in %.3f s", (int)self->process,
                    name ? name : resident_label(self->resident), seconds_since(self->started_at));
         self->last_message =
-            json_pack("{s{sO sO ss? sI sb}}", "server", "path", finished->recipe.path, "folder",
-                      finished->recipe.folder, "name", name, "load", (json_int_t)self->resident->id,
-                      "shared", !finished->started_load);
+            json_pack("{s{so sO ss? sI sb}}", "server", "path", report_path(finished->recipe.path),
+                      "folder", finished->recipe.folder, "name", name, "load",
+                      (json_int_t)self->resident->id, "shared", !finished->started_load);
     }
     job_start(&self->job, &self->server->loop, answer, on_answered, self);
 }

@@ -3,6 +3,7 @@
 #include "host/base/text.h"
 #include "host/options/table.h"
 #include "host/server/state.h"
+#include "host/storage/path.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -96,10 +97,13 @@ static ldr_status sort_options(json_t *stated, server_policy *policy, ldr_error 
 
 static ldr_status check_roots(const json_t *roots, ldr_error *error) {
     if (json_array_size(roots) == 0)
-        return ldr_fail(error, LDR_ERROR_USAGE,
-                        "serve needs --root DIR: only models under a root can be loaded");
+        return ldr_fail(
+            error, LDR_ERROR_USAGE,
+            "serve needs --root DIR or --root URL: only models under a root can be loaded");
     for (size_t i = 0; i < json_array_size(roots); i++) {
         const char *root = json_string_value(json_array_get(roots, i));
+        if (ldr_is_url(root))
+            continue;
         struct stat found;
         int cause = stat(root, &found) != 0 ? errno : S_ISDIR(found.st_mode) ? 0 : ENOTDIR;
         if (cause)

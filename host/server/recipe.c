@@ -109,10 +109,10 @@ static ldr_status open_anew(const recipe *self, const server_policy *policy, jso
     LDR_TRY(recipe_open(self, policy, NULL, warnings, &model, error));
     const ldr_info *info = ldr_model_info(model);
     const char *stamp = ldr_model_stamp(model);
-    *finding =
-        json_pack("{ss ss so so}", "identity", ldr_info_text(info, "identity", NULL), "folder",
-                  ldr_info_text(info, "folder", NULL), "warnings", json_deep_copy(warnings),
-                  "stamp", json_string_nocheck(stamp ? stamp : ""));
+    *finding = json_pack("{sb ss ss so so}", "versioned", (int)ldr_info_int(info, "versioned", 0),
+                         "identity", ldr_info_text(info, "identity", NULL), "folder",
+                         ldr_info_text(info, "folder", NULL), "warnings", json_deep_copy(warnings),
+                         "stamp", json_string_nocheck(stamp ? stamp : ""));
     ldr_model_free(model);
     return *finding ? LDR_OK : ldr_out_of_memory(error);
 }
@@ -143,6 +143,7 @@ static ldr_status identify(recipe *self, const server_policy *policy, memo *earl
                            json_t *warnings, ldr_error *error) {
     json_t *finding = NULL, *warning;
     LDR_TRY(find(self, policy, earlier, warnings, &finding, error));
+    self->versioned = json_is_true(json_object_get(finding, "versioned"));
     self->identity = json_incref(json_object_get(finding, "identity"));
     self->folder = json_incref(json_object_get(finding, "folder"));
     size_t position;

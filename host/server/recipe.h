@@ -13,6 +13,7 @@ typedef struct recipe {
     json_t *identity; /* of the files, the plugin, and the options that shape the tensors */
     json_t *key;      /* with the options of placement and checking: equal keys share a load */
     bool remembered;  /* its files were not opened, being as they were for an earlier request */
+    bool versioned;   /* otherwise an equal identity does not show that the files are unchanged */
     bool allow_overflow;
     bool states_budgets;
     bool devices[SERVER_SLOTS]; /* that it may be placed on */

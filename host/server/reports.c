@@ -1,8 +1,11 @@
 #include "host/server/reports.h"
 
+#include "host/base/text.h"
 #include "host/server/admission.h"
 #include "host/server/catalog.h"
 #include "host/server/lease.h"
+
+#include <stdlib.h>
 
 json_t *report_error(const ldr_error *error) {
     static const char *const codes[] = {
@@ -13,6 +16,17 @@ json_t *report_error(const ldr_error *error) {
     const char *code = (size_t)error->status < LDR_COUNT(codes) ? codes[error->status] : NULL;
     return json_pack("{ss si ss}", "code", code ? code : "other", "status", (int)error->status,
                      "message", error->message);
+}
+
+json_t *report_path(const json_t *path) {
+    if (!json_is_string(path))
+        return json_null();
+    char *text = strdup(json_string_value(path));
+    if (text)
+        ldr_hide_secrets(text);
+    json_t *shown = json_string(text);
+    free(text);
+    return shown;
 }
 
 /* Appends, or else frees the list and leaves NULL. */
@@ -82,7 +96,8 @@ static json_t *report_details(const entry *named) {
 /* Enough to tell apart several loads of one path. */
 static json_t *report_contents(const recipe *asked, const json_t *load) {
     static const char *const keys[] = {"plugin", "layout", "dtypes", "tp", "pp", "rank", "bytes"};
-    json_t *contents = json_pack("{sO?}", "lora", json_object_get(asked->options, "lora"));
+    json_t *contents =
+        json_pack("{so}", "lora", report_path(json_object_get(asked->options, "lora")));
     for (size_t i = 0; contents && i < LDR_COUNT(keys); i++)
         if (json_object_set(contents, keys[i], json_object_get(load, keys[i])) != 0) {
             json_decref(contents);
@@ -98,8 +113,8 @@ json_t *report_entry(const server_state *server, const entry *named, bool in_ful
     json_t *path = latest ? json_object_get(latest->body, "path") : asked ? asked->path : NULL;
     json_int_t done = newest ? (json_int_t)newest->done : 0;
     json_int_t total = newest ? (json_int_t)newest->total : 0;
-    json_t *report = json_pack("{ss ss sO? so? sb sI sI s{sI sI} sO*}", "name", named->name,
-                               "state", entry_state(named), "path", path, "load",
+    json_t *report = json_pack("{ss ss so so? sb sI sI s{sI sI} sO*}", "name", named->name, "state",
+                               entry_state(named), "path", report_path(path), "load",
                                newest ? json_integer((json_int_t)newest->id) : NULL, "pinned",
                                named->pinned, "clients", (json_int_t)(held ? held->clients : 0),
                                "allocated", allocated_by(held), "progress", "done", done, "total",
@@ -119,10 +134,10 @@ static json_t *report_unloaded(const server_state *server) {
     const resident *model;
     TAILQ_FOREACH(model, &server->residents, link) {
         if (model->state == RESIDENT_READY && !catalog_name_of(model))
-            append(&list, json_pack("{sO sI sI sI so}", "path", model->recipe.path, "load",
-                                    (json_int_t)model->id, "clients", (json_int_t)model->clients,
-                                    "allocated", allocated_by(model), "client_pids",
-                                    leases_processes(model)));
+            append(&list, json_pack("{so sI sI sI so}", "path", report_path(model->recipe.path),
+                                    "load", (json_int_t)model->id, "clients",
+                                    (json_int_t)model->clients, "allocated", allocated_by(model),
+                                    "client_pids", leases_processes(model)));
     }
     return list;
 }

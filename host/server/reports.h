@@ -7,6 +7,8 @@
 #include <stdio.h>
 
 json_t *report_error(const ldr_error *error);
+/* Without the password and the query that a URL may have. Null for NULL. */
+json_t *report_path(const json_t *path);
 /* The report of loaded weights, and the list of their tensors. */
 ldr_status report_weights(const ldr_weights *weights, json_t **report, json_t **tensors,
                           ldr_error *error);

@@ -125,7 +125,9 @@ static bool can_share(const request *self, const resident *model) {
 static resident *find_load(const request *self) {
     resident *model, *under_way = NULL;
     TAILQ_FOREACH(model, &self->server->residents, link) {
-        if (!can_share(self, model))
+        /* What was read before the request came may be out of date, with nothing to show it. */
+        bool has_read = model->state >= RESIDENT_LOADING;
+        if (!can_share(self, model) || (has_read && !self->recipe.versioned))
             continue;
         if (model->state == RESIDENT_READY)
             return model;

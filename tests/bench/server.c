@@ -280,7 +280,7 @@ static bool measure_many_tensors(const char *layout) {
 }
 
 static bool measure_generated(void) {
-    static const char *const layouts[] = {"raw"};
+    static const char *const layouts[] = {"raw", "vllm"};
     /* Apart, or this process's heap would lend its pages to the clients. */
     require(chdir(folder) == 0, "enter its folder");
     pid_t writer = start_process();

@@ -13,15 +13,6 @@ static void shell(const char *command) {
     ck_assert_msg(result.status == 0, "%s: %s%s", command, result.out, result.err);
 }
 
-/* Attaches, checks every byte, and gives the number of the load. */
-static int64_t check_attached(const char *path, const char *options) {
-    ldr_weights *weights = attach(path, options);
-    ck_assert_msg(digest_of(weights) == expected_digest(path, options), "%s %s", path, options);
-    int64_t load = ldr_info_int(ldr_weights_info(weights), "server.load", -1);
-    ldr_weights_free(weights);
-    return load;
-}
-
 /* Files that were just written are opened each time, until they are old enough to be trusted. */
 static int64_t attach_until_remembered(const char *path, const char *options) {
     int64_t before = metric(UNCHANGED), load;

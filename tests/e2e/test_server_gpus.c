@@ -52,6 +52,10 @@ START_TEST(a_launchers_rank_gets_its_local_gpu) {
     setenv("RANK", "2", 1);
     setenv("LOCAL_RANK", "1", 1);
     setenv("WORLD_SIZE", "4", 1);
+    weights = attach("m", "device=local");
+    ck_assert_int_eq(device_of(weights), 1);
+    ldr_weights_free(weights);
+    ck_assert_int_eq(put_model("local", "m", "\"device\": \"local\"").status, 400);
     weights = attach("m", "tp=4");
     ck_assert_int_eq(device_of(weights), 1);
     ck_assert(digest_of(weights) == expected_digest("m", "tp=4 rank=2 device=cpu"));

@@ -11,15 +11,6 @@ static int64_t load_of(const ldr_weights *weights) {
     return ldr_info_int(ldr_weights_info(weights), "server.load", -1);
 }
 
-/* Attaches, checks every byte, and gives the number of the load. */
-static int64_t check_attached(const char *path, const char *options) {
-    ldr_weights *weights = attach(path, options);
-    ck_assert_msg(digest_of(weights) == expected_digest(path, options), "%s %s", path, options);
-    int64_t load = load_of(weights);
-    ldr_weights_free(weights);
-    return load;
-}
-
 static bool is_resident(const char *name) {
     return http("GET", text_of("/v1/models/%s", name), NULL).status == 200;
 }

@@ -211,3 +211,11 @@ void write_small_adapter(const char *folder) {
         {"base_model.model.model.layers.0.mlp.up_proj.lora_B.weight", LDR_F32, 2, {72, 1}, NULL}};
     ck_assert(write_safetensors(text_of("%s/adapter_model.safetensors", folder), factors, 2, 1));
 }
+
+int64_t check_attached(const char *path, const char *options) {
+    ldr_weights *weights = attach(path, options);
+    ck_assert_msg(digest_of(weights) == expected_digest(path, options), "%s %s", path, options);
+    int64_t load = ldr_info_int(ldr_weights_info(weights), "server.load", -1);
+    ldr_weights_free(weights);
+    return load;
+}

@@ -56,6 +56,8 @@ ldr_weights *attach(const char *path, const char *options);
 uint64_t digest_of(const ldr_weights *weights);
 /* That of a load with no server. */
 uint64_t expected_digest(const char *path, const char *options);
+/* Attaches, checks every byte against that, and gives the number of the load. */
+int64_t check_attached(const char *path, const char *options);
 
 /* A small model in which the seed decides every value. */
 void write_small_model(const char *folder, uint64_t seed);
