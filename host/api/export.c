@@ -26,7 +26,8 @@ static ldr_status fill_bands(void *context, const ldr_band *bands, size_t count,
             target.device = out->block.device;
             used += ldr_round_up(target.bytes, sizeof(double));
         }
-        requests[i] = (ldr_request){bands[i].output, bands[i].offset, target};
+        requests[i] =
+            (ldr_request){.output = bands[i].output, .offset = bands[i].offset, .target = target};
     }
     ldr_status status = ldr_fill_run(&out->fill, requests, count, progress, error);
     for (size_t i = 0; status == LDR_OK && i < count; i++) {

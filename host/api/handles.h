@@ -13,6 +13,7 @@ struct ldr_tensors {
     ldr_tensor *items; /* one per output of the outputs */
     size_t count;
     _Atomic(ldr_map *) by_name; /* made by the first search */
+    const ldr_model *model;     /* whose they are; NULL in a plan and in weights */
 };
 
 /* Lists the outputs' outputs, on the host and with no data. It borrows their names and shapes. */

@@ -67,7 +67,7 @@ static ldr_status fill_all(ldr_fill *fill, const ldr_tensors *tensors, ldr_progr
                              .device = tensor->device,
                              .shared = fill->settings->shareable};
         if (!tensor->alias_of)
-            requests[count++] = (ldr_request){i, 0, target};
+            requests[count++] = (ldr_request){.output = i, .target = target};
     }
     ldr_status status = ldr_fill_run(fill, requests, count, progress, error);
     free(requests);

@@ -21,7 +21,8 @@ static ldr_status make_request(const ldr_model *model, const ldr_destination *de
                         tensor->name);
     int device = (int)destination->device;
     *request = (ldr_request){
-        output, 0, {.data = destination->data, .bytes = tensor->bytes, .device = device}};
+        .output = output,
+        .target = {.data = destination->data, .bytes = tensor->bytes, .device = device}};
     if (tensor->bytes == 0)
         return LDR_OK;
     if (!destination->data || (uintptr_t)destination->data % (size_t)ldr_element_bytes(element))

@@ -71,7 +71,9 @@ static ldr_status open_model(ldr_model *model, const char *path, const ldr_optio
     LDR_TRY(ldr_bind_outputs(&model->binding, settings, &model->registry, &model->bound, error));
     stamp_plugins_and_options(model, named);
     model->files.stamp = NULL; /* from here on, threads share the model */
-    return ldr_tensors_init(&model->tensors, &model->bound.outputs, error);
+    LDR_TRY(ldr_tensors_init(&model->tensors, &model->bound.outputs, error));
+    model->tensors.model = model;
+    return LDR_OK;
 }
 
 ldr_status ldr_open(const char *path, const ldr_options *options, ldr_model **model,

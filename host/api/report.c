@@ -123,7 +123,7 @@ void ldr_report_add_run(ldr_report *report, const ldr_fill *fill, ldr_phase_time
     ldr_pipeline_add_time(fill->pipeline, LDR_PHASE_ALLOCATE, times.allocate);
     json_t *profile = ldr_pipeline_profile(fill->pipeline);
     ldr_traffic traffic;
-    if (ldr_files_traffic(fill->bound->binding->checkpoint->files, &traffic))
+    if (fill->bound && ldr_files_traffic(fill->bound->binding->checkpoint->files, &traffic))
         report->out_of_memory |=
             json_object_set_new(profile, "network",
                                 json_pack("{s:I,s:I,s:I}", "requests", (json_int_t)traffic.requests,

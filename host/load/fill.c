@@ -6,6 +6,7 @@
 #include "host/storage/network.h"
 
 #include <stdlib.h>
+#include <uv.h>
 
 ldr_status ldr_fill_init(ldr_fill *fill, const ldr_bound_outputs *bound,
                          const ldr_settings *settings, const ldr_warnings *warnings,
@@ -32,22 +33,43 @@ static ldr_status compile_request(const ldr_fill *fill, const ldr_request *reque
                                   ldr_transfers *transfers, ldr_error *error) {
     const ldr_bound_outputs *bound = fill->bound;
     const ldr_factors *factors = fill->factors.factors;
-    if (request->target.bytes == bound->outputs.items[request->output].bytes)
+    const ldr_output *output = &bound->outputs.items[request->output];
+    if (!request->view && request->target.bytes == output->bytes)
         return ldr_compile_output(bound, request->output, factors, target, transfers, error);
     ldr_transfers whole = {0};
     ldr_status status = ldr_compile_output(bound, request->output, factors, 0, &whole, error);
-    if (status == LDR_OK)
+    if (status == LDR_OK && request->view) {
+        int64_t columns = ldr_matrix_extent(output->dtype, output->shape, output->ndim).columns;
+        if (!ldr_view_transfers(request->view, &whole, columns, target, transfers))
+            status = ldr_out_of_memory(error);
+    } else if (status == LDR_OK) {
         status = ldr_clip_transfers(&whole, request->offset, request->target.bytes, target,
                                     transfers, error);
+    }
     free(whole.items);
     return status;
 }
 
-static ldr_status answer_overflow(ldr_fill *fill, size_t output, ldr_error *error) {
+ldr_status ldr_fill_overflowed(ldr_fill *fill, const char *what, ldr_dtype dtype,
+                               ldr_error *error) {
+    ldr_error why;
+    ldr_error_set(&why, LDR_ERROR_MODEL,
+                  "%s overflows %s: a finite value is too large for it and becomes infinite", what,
+                  ldr_dtype_of(dtype)->torch_name);
+    fill->overflow_count++;
+    if (!fill->settings->allow_overflow)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s. Choose a wider --dtype, or accept that with --allow-overflow",
+                        why.message);
+    ldr_warn(fill->warnings, "%s", why.message);
+    return LDR_OK;
+}
+
+static ldr_status answer_overflow(ldr_fill *fill, const ldr_request *request, ldr_error *error) {
+    size_t output = request->output;
     if (fill->overflowed[output])
         return LDR_OK;
     fill->overflowed[output] = true;
-    fill->overflow_count++;
     const ldr_output_source *made_of = &fill->bound->made_of[output];
     const ldr_output *tensor = &fill->bound->outputs.items[output];
     ldr_error why;
@@ -62,14 +84,8 @@ static ldr_status answer_overflow(ldr_fill *fill, size_t output, ldr_error *erro
     }
     if (listed != tensor->name)
         ldr_error_append(&why, ")");
-    ldr_error_append(&why, " overflows %s: a finite value is too large for it and becomes infinite",
-                     ldr_dtype_of(tensor->dtype)->torch_name);
-    if (!fill->settings->allow_overflow)
-        return ldr_fail(error, LDR_ERROR_MODEL,
-                        "%s. Choose a wider --dtype, or accept that with --allow-overflow",
-                        why.message);
-    ldr_warn(fill->warnings, "%s", why.message);
-    return LDR_OK;
+    return ldr_fill_overflowed(fill, why.message,
+                               request->view ? request->view->dtype : tensor->dtype, error);
 }
 
 static ldr_status run_requests(ldr_fill *fill, const ldr_request *requests, size_t count,
@@ -78,14 +94,16 @@ static ldr_status run_requests(ldr_fill *fill, const ldr_request *requests, size
     for (size_t i = 0; i < count; i++)
         LDR_TRY(ldr_factors_want(&fill->factors, &fill->bound->made_of[requests[i].output], error));
     LDR_TRY(ldr_factors_load(&fill->factors, fill->pipeline, progress, error));
+    uint64_t start = uv_hrtime();
     for (size_t i = 0; i < count; i++) {
         targets[i] = requests[i].target;
         LDR_TRY(compile_request(fill, &requests[i], i, transfers, error));
     }
+    ldr_pipeline_add_time(fill->pipeline, LDR_PHASE_COMPILE, ldr_seconds_since(start));
     LDR_TRY(ldr_pipeline_run(fill->pipeline, transfers, targets, count, progress, error));
     for (size_t i = 0; i < count; i++)
         if (targets[i].overflowed)
-            LDR_TRY(answer_overflow(fill, requests[i].output, error));
+            LDR_TRY(answer_overflow(fill, &requests[i], error));
     return LDR_OK;
 }
 

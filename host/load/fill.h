@@ -4,12 +4,14 @@
 #define LDR_LOAD_FILL_H
 
 #include "host/load/factors.h"
+#include "host/load/view.h"
 
 /* Bytes of one output, from `offset` on, wanted in `target`. */
 typedef struct ldr_request {
     size_t output;
     uint64_t offset;
     ldr_target target;
+    const ldr_view *view; /* if set, this view of a raw output is wanted instead */
 } ldr_request;
 
 typedef struct ldr_fill {
@@ -28,6 +30,8 @@ ldr_status ldr_fill_init(ldr_fill *fill, const ldr_bound_outputs *bound,
                          uint64_t ring_bytes, ldr_error *error);
 ldr_status ldr_fill_run(ldr_fill *fill, const ldr_request *requests, size_t count,
                         ldr_progress *progress, ldr_error *error);
+/* Counts an overflow of `what`, and fails or warns as the settings say. */
+ldr_status ldr_fill_overflowed(ldr_fill *fill, const char *what, ldr_dtype dtype, ldr_error *error);
 void ldr_fill_free(ldr_fill *fill);
 
 #endif

@@ -111,17 +111,26 @@ static ldr_status read_memory(const ldr_source *source, uint64_t offset, void *b
     return LDR_OK;
 }
 
-ldr_status ldr_files_add_memory(ldr_files *files, const char *name, const void *bytes, size_t size,
-                                ldr_source **source, ldr_error *error) {
+ldr_status ldr_files_borrow_memory(ldr_files *files, const char *name, const void *bytes,
+                                   size_t size, ldr_source **source, ldr_error *error) {
     static const ldr_store memory = {.read = read_memory};
     *source = NULL;
     ldr_source *added = new_source(files, name, &memory);
-    if (!added || (size && !(added->handle = ldr_arena_copy(&files->arena, bytes, size, 1))))
+    if (!added)
         return ldr_out_of_memory(error);
+    added->handle = (void *)bytes;
     added->size = added->identity.size = size;
     files->sources.count++;
     *source = added;
     return LDR_OK;
+}
+
+ldr_status ldr_files_add_memory(ldr_files *files, const char *name, const void *bytes, size_t size,
+                                ldr_source **source, ldr_error *error) {
+    const void *copy = size ? ldr_arena_copy(&files->arena, bytes, size, 1) : "";
+    *source = NULL;
+    return copy ? ldr_files_borrow_memory(files, name, copy, size, source, error)
+                : ldr_out_of_memory(error);
 }
 
 ldr_status ldr_files_add_digests(ldr_files *files, const ldr_digest *digests, size_t count,

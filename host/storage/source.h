@@ -73,6 +73,9 @@ ldr_status ldr_files_open(ldr_files *files, const char *path, ldr_source **sourc
 /* A source over a copy of `bytes`, for data that a file holds only in encoded form. */
 ldr_status ldr_files_add_memory(ldr_files *files, const char *name, const void *bytes, size_t size,
                                 ldr_source **source, ldr_error *error);
+/* The same without a copy: the bytes must outlast `files`. */
+ldr_status ldr_files_borrow_memory(ldr_files *files, const char *name, const void *bytes,
+                                   size_t size, ldr_source **source, ldr_error *error);
 /* Gives the digests to their sources, which are among `files` and have none yet. Those of one
  * source stand together. */
 ldr_status ldr_files_add_digests(ldr_files *files, const ldr_digest *digests, size_t count,

@@ -174,6 +174,36 @@ LDR_API ldr_status ldr_load_into(const ldr_model *model, const ldr_destination *
                                  size_t count, ldr_progress_fn progress, void *context,
                                  ldr_info **report, ldr_error *error);
 
+/* A copy from a strided view of a tensor to a strided view of the caller's memory:
+ *
+ *     data[sum(index * data_strides)] = tensor[offset + sum(index * strides)]
+ *
+ * Offsets and strides are never negative. They count elements, or bytes for a dtype that packs
+ * several elements together. Zero it first: later releases may add fields at the end. */
+typedef struct ldr_slice_copy {
+    const ldr_tensor *tensor;
+    int64_t offset;
+    int64_t ndim;                                  /* at most 32 */
+    const int64_t *shape, *strides, *data_strides; /* `ndim` of each */
+    const char *dtype; /* NULL for the tensor's; a float may become "F16", "BF16" or "F32" */
+    void *data;        /* aligned to its element size */
+    uint64_t bytes;    /* how many there are from `data` on */
+    int64_t device;
+} ldr_slice_copy;
+
+/* Runs the copies as one load, and reads only what they need. `tensors` are those of a model in the
+ * raw layout, or of weights in host memory. `slice_size` is sizeof(ldr_slice_copy).
+ *
+ * A view that leaves its tensor or its memory, or a byte that would be written twice, gives
+ * LDR_ERROR_USAGE before anything is written. After another failure the views are undefined. No GPU
+ * work may be pending on them. Of `options`, only those that steer a run count, such as `threads`
+ * and `allow_overflow`; NULL takes a model's own. `report` may be NULL; it has "bytes_read",
+ * "seconds" and "profile". */
+LDR_API ldr_status ldr_load_slices(const ldr_tensors *tensors, const ldr_options *options,
+                                   const ldr_slice_copy *slices, size_t count, size_t slice_size,
+                                   ldr_progress_fn progress, void *context, ldr_info **report,
+                                   ldr_error *error);
+
 /* ---- Files ---- */
 
 /* Writes what a load would hold to the folder `out`, in bounded memory. `report` may be NULL. */
