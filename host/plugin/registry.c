@@ -4,7 +4,6 @@
 #include "host/plugin/copy.h"
 #include "host/plugin/elf_check.h"
 
-#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
@@ -88,33 +87,24 @@ static ldr_status add_file(ldr_registry *registry, const char *folder, const cha
                                                                    : ldr_out_of_memory(error);
 }
 
-static int is_library(const struct dirent *entry) {
-    return entry->d_name[0] != '.' && ldr_ends_with(entry->d_name, ".so");
-}
-
-static int by_name(const struct dirent **a, const struct dirent **b) {
-    return strcmp((*a)->d_name, (*b)->d_name);
-}
-
 static ldr_status scan_folder(ldr_registry *registry, const char *folder, bool must_exist,
                               ldr_error *error) {
     if (!folder || !LDR_PUSH(&registry->searched, folder))
         return ldr_out_of_memory(error);
-    struct dirent **entries;
-    int count = scandir(folder, &entries, is_library, by_name);
-    if (count < 0 && errno == ENOMEM)
-        return ldr_out_of_memory(error);
-    if (count < 0)
-        return must_exist ? ldr_fail(error, LDR_ERROR_USAGE, "plugin folder %s: %s", folder,
-                                     ldr_errno_text(errno))
-                          : LDR_OK;
-    ldr_status status = LDR_OK;
-    for (int i = 0; i < count; i++) {
-        if (status == LDR_OK)
-            status = add_file(registry, folder, entries[i]->d_name, error);
-        free(entries[i]);
-    }
-    free(entries);
+    ldr_files files = {0};
+    ldr_folder listing = {0};
+    ldr_error why;
+    ldr_status status = ldr_files_list(&files, folder, &listing, &why);
+    if (status == LDR_ERROR_MEMORY)
+        status = ldr_out_of_memory(error);
+    else if (status != LDR_OK)
+        status = must_exist ? ldr_fail(error, LDR_ERROR_USAGE, "plugin folder: %s", why.message)
+                            : LDR_OK;
+    for (size_t i = 0; status == LDR_OK && i < listing.names.count; i++)
+        if (ldr_ends_with(listing.names.items[i], ".so"))
+            status = add_file(registry, folder, listing.names.items[i], error);
+    free(listing.names.items);
+    ldr_files_close(&files);
     return status;
 }
 
