@@ -144,6 +144,29 @@ static void check_orientation(const ldr_binding *binding, const ldr_warnings *wa
     }
 }
 
+/* A save that lost factors, as one under ZeRO-3 or FSDP can, looks like this. peft warns too. */
+static ldr_status check_promises(const ldr_binding *binding, const ldr_warnings *warnings,
+                                 ldr_error *error) {
+    const char *first = NULL;
+    size_t lacking = 0;
+    for (size_t i = 0; i < binding->hf.count; i++) {
+        const ldr_layout_tensor *tensor = &binding->hf.items[i];
+        const ldr_weight *weight = ldr_first_weight(tensor);
+        const ldr_bound_delta *delta = ldr_origin_of(binding, weight, 0)->delta;
+        bool promised = false;
+        if (weight->row->ndim == 2 && weight->stack < 0 && !(delta && delta->lora->a))
+            LDR_TRY(ldr_adapter_promises(binding->adapter, tensor->name, &promised, error));
+        if (promised && lacking++ == 0)
+            first = tensor->name;
+    }
+    if (lacking > 0)
+        ldr_warn(warnings,
+                 "%s has no factors for %zu of the matrices that its target_modules names, such as "
+                 "%s. Those stay as they are; the adapter may be incomplete",
+                 binding->adapter->checkpoint.path, lacking, first);
+    return LDR_OK;
+}
+
 ldr_status ldr_bind_adapter(ldr_binding *binding, const ldr_warnings *warnings, ldr_error *error) {
     const ldr_adapter *adapter = binding->adapter;
     for (size_t i = 0; i < binding->delta_count; i++) {
@@ -160,5 +183,6 @@ ldr_status ldr_bind_adapter(ldr_binding *binding, const ldr_warnings *warnings, 
                         adapter->checkpoint.path, binding->stray_delta->name, binding->delta_count,
                         adapter->changes.count);
     check_orientation(binding, warnings);
+    LDR_TRY(check_promises(binding, warnings, error));
     return binding->tied ? settle_tie(binding, error) : LDR_OK;
 }

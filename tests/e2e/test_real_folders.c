@@ -47,6 +47,54 @@ START_TEST(an_adapter_beside_the_weights_is_mentioned_unless_one_is_merged) {
 }
 END_TEST
 
+START_TEST(an_adapter_that_lacks_targeted_modules_is_mentioned) {
+    write_small("m", 1, 1);
+    write_adapter("a", "[\"q_proj\", \"1.self_attn.v_proj\"]", NULL);
+    const char *said = stderr_of(0, "loader m --lora a");
+    assert_contains(said, "no factors for 3 of the matrices");
+    assert_contains(said, "model.layers.1.self_attn.q_proj.weight");
+}
+END_TEST
+
+/* Copies a model, with `prefix` before each name, less the tensor `dropped` and with `added`. */
+static void write_renamed(const char *from, const char *to, const char *prefix, const char *dropped,
+                          const char *added) {
+    ldr_weights *weights = load_on_host(from, "layout=raw");
+    const ldr_tensors *tensors = ldr_weights_tensors(weights);
+    test_tensor copies[100] = {{added, LDR_F32, 1, {1}, NULL}};
+    size_t count = added != NULL;
+    for (size_t i = 0; i < ldr_tensors_count(tensors); i++) {
+        const ldr_tensor *at = ldr_tensors_at(tensors, i);
+        ck_assert_uint_lt(count, LDR_COUNT(copies));
+        if (strcmp(at->name, dropped) != 0)
+            copies[count++] = (test_tensor){text_of("%s%s", prefix, at->name),
+                                            LDR_BF16,
+                                            at->ndim,
+                                            {at->shape[0], at->shape[at->ndim - 1]},
+                                            at->data};
+    }
+    write_text(text_of("%s/config.json", to), read_file(text_of("%s/config.json", from), NULL));
+    ck_assert(write_safetensors(text_of("%s/model.safetensors", to), copies, count, 1));
+    ldr_weights_free(weights);
+}
+
+START_TEST(an_unmerged_peft_state_is_named) {
+    write_small("m", 1, 1);
+    write_renamed("m", "whole", "base_model.model.", "", Q_PROJ ".lora_A.default.weight");
+    assert_contains(stderr_of(1, "loader whole"), "merge_and_unload()");
+}
+END_TEST
+
+START_TEST(a_model_without_a_head_is_named) {
+    write_small("m", 1, 1);
+    write_renamed("m", "scorer", "", "lm_head.weight", "score.weight");
+    ck_assert_ptr_null(strstr(stderr_of(1, "loader scorer"), "classifier"));
+    stderr_of(0, "sed -i s/ForCausalLM/ForSequenceClassification/ scorer/config.json");
+    assert_contains(stderr_of(1, "loader scorer"),
+                    "only with --layout raw; this is a LlamaForSequenceClassification");
+}
+END_TEST
+
 START_TEST(an_export_does_not_name_its_sources_file) {
     write_small("m", 1, 1);
     write_small("tuned", 1, 2);
@@ -107,6 +155,9 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_test(tests, an_adapter_beside_the_weights_is_mentioned_unless_one_is_merged);
+    tcase_add_test(tests, an_adapter_that_lacks_targeted_modules_is_mentioned);
+    tcase_add_test(tests, an_unmerged_peft_state_is_named);
+    tcase_add_test(tests, a_model_without_a_head_is_named);
     tcase_add_test(tests, an_export_does_not_name_its_sources_file);
     tcase_add_test(tests, other_configuration_files_are_mentioned);
     tcase_add_loop_test(tests, a_plan_needs_no_fetched_weights, 0, 3);
