@@ -79,10 +79,15 @@ static const ldr_value second_values[] = {
     {"norm_eps",       "$layernorm_epsilon ?? 1e-5"},
     {"residual_from",  "$apply_residual_connection_post_layernorm ? 'normed' : 'input'"},
     {"activation",     "'silu'"},
-    {"rope_theta",     "10000 * ($rope_ratio ?? 1)"},
+    /* ChatGLM2-6B-32K divides positions by rope_ratio, and later releases multiply the base. Only
+     * their code says which, so that release is known by its figures. */
+    {"_interpolates",  "$rope_ratio == 16 && $seq_length == 32768"},
+    {"rope_theta",     "_interpolates ? 10000 : 10000 * ($rope_ratio ?? 1)"},
     {"rotary_dim",     "floor(head_dim / 2)"},
     {"rotary_pairing", "'adjacent'"},
     {"rope_scaling",   "null"},
+    {"rope_scaling.rope_type", "_interpolates ? 'linear' : null"},
+    {"rope_scaling.factor",    "_interpolates ? $rope_ratio : null"},
     {"max_positions",  "$seq_length"},
     {"_out_bias",      "_bias"},
     {"_ffn_bias",      "_bias"},
@@ -166,12 +171,16 @@ static const ldr_skip skipped[] = {
     {"rotary_pos_emb.inv_freq"},
 };
 
+/* Early configurations leave the type to the class that auto_map names. */
+#define IS_CHATGLM "($model_type == 'chatglm' || $model_type == null" \
+                   " && $auto_map.AutoConfig == 'configuration_chatglm.ChatGLMConfig')"
+
 static const ldr_family families[] = {
-    {"chatglm-6b", "$model_type == 'chatglm' && $inner_hidden_size != null", .base_prefix = "transformer.",
+    {"chatglm-6b", IS_CHATGLM " && $inner_hidden_size != null", .base_prefix = "transformer.",
      .flags = LDR_FAMILY_REPLACES_1_0 | LDR_FAMILY_STORES_TIED_HEAD,
      .uses = LDR_TABLE(first_uses), .values = LDR_TABLE(first_values), .skipped = LDR_TABLE(skipped),
      .modules = LDR_TABLE(first_modules)},
-    {"chatglm2", "$model_type == 'chatglm' && $padded_vocab_size != null", .base_prefix = "transformer.",
+    {"chatglm2", IS_CHATGLM " && $padded_vocab_size != null", .base_prefix = "transformer.",
      .flags = LDR_FAMILY_REPLACES_1_0,
      .uses = LDR_TABLE(second_uses), .values = LDR_TABLE(second_values), .skipped = LDR_TABLE(skipped),
      .modules = LDR_TABLE(second_modules), .hf_config = LDR_TABLE(second_hf_config)},

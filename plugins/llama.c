@@ -21,7 +21,15 @@ static const ldr_value qwen2_values[] = {
     {"_out_bias",      "false"},
 };
 
+/* Meta's and Mistral's params.json. */
 static const ldr_value meta_values[] = {
+    {"_dense",         "($moe ?? $moe_args) == null || refuse('it has experts, which are not supported"
+                       " in this form. Use the model as released for transformers')"},
+    /* With weights, those of the other part are unused, and --allow-unused gives the text model. */
+    {"_text_only",     "($vision_encoder ?? $vision_args ?? $multimodal) == null && ($vision_chunk_size ?? 0) <= 0"
+                       " || has('tok_embeddings.weight') || has('model.embed_tokens.weight') || has('embedding')"
+                       " || refuse('it has a vision or audio part, which is not supported in this form."
+                       " Use the model as released for transformers')"},
     {"layers",         "$n_layers"},
     {"hidden",         "$dim"},
     {"heads",          "$n_heads"},
@@ -31,7 +39,7 @@ static const ldr_value meta_values[] = {
     {"ffn",            "$hidden_dim ?? _multiple * ceil("
                        "floor(($ffn_dim_multiplier ?? 1) * floor(8 * hidden / 3)) / _multiple)"},
     {"vocab",          "($vocab_size ?? -1) > 0 ? $vocab_size : rows('output.weight')"},
-    {"tied",           "false"},
+    {"tied",           "$tied_embeddings ?? false"},
     {"norm_eps",       "$norm_eps ?? 1e-5"},
     {"activation",     "'silu'"},
     {"rope_theta",     "$rope_theta ?? 10000"},
@@ -39,17 +47,31 @@ static const ldr_value meta_values[] = {
      * a factor of 32 for Llama 3.2's 1B and 3B models, and of 8 for the larger ones. */
     {"_scaled",        "$use_scaled_rope"},
     {"rope_scaling",   "null"},
-    {"rope_scaling.rope_type",        "_scaled ? 'llama3' : null"},
-    {"rope_scaling.factor",           "_scaled ? $rope_scale_factor ?? (hidden < 4096 ? 32 : 8) : null"},
+    {"rope_scaling.rope_type",        "_scaled ? 'llama3' : $yarn != null ? 'yarn' : null"},
+    {"rope_scaling.factor",           "_scaled ? $rope_scale_factor ?? (hidden < 4096 ? 32 : 8) : $yarn.factor"},
     {"rope_scaling.low_freq_factor",  "_scaled ? 1 : null"},
     {"rope_scaling.high_freq_factor", "_scaled ? 4 : null"},
-    {"rope_scaling.original_max_position_embeddings", "_scaled ? 8192 : null"},
-    {"max_positions",  "$max_seq_len ?? (_scaled ? 131072 : null)"},
-    {"sliding_window", "$sliding_window"},
+    {"rope_scaling.original_max_position_embeddings", "_scaled ? 8192 : $yarn.original_max_position_embeddings"},
+    {"rope_scaling.beta_fast",        "$yarn.beta"},
+    {"rope_scaling.beta_slow",        "$yarn.alpha"},
+    {"rope_scaling.attention_factor", "($yarn.apply_scale ?? true) ? null : 1"},
+    {"rope_scaling.llama_4_scaling_beta", "$llama_4_scaling.beta"},
+    /* Meta states neither the context nor the tokens. Llama 3 is known by its vocabulary. */
+    {"_llama3",        "vocab == 128256"},
+    {"max_positions",  "$max_position_embeddings ?? $max_seq_len ?? (_scaled ? 131072 : _llama3 ? 8192 : null)"},
+    /* One window, or a list of windows and nulls that repeats over the layers. */
+    {"_listed",        "$sliding_window[0] ?? $sliding_window[1] ?? $sliding_window[2] ?? $sliding_window[3]"},
+    {"_period",        "_listed ? length($sliding_window) : 0"},
+    {"sliding_window", "_listed ?? $sliding_window"},
+    {"_first_sliding", "_period ? find($sliding_window, sliding_window) : 0"},
     {"_mistral",       "!!sliding_window"},
     {"_qkv_bias",      "false"},
     {"_out_bias",      "false"},
     {"_ffn_bias",      "false"},
+};
+
+static const ldr_value meta_layer_values[] = {
+    {"window", "_period ? $sliding_window[layer % _period] : sliding_window"},
 };
 
 static const ldr_value meta_layouts[] = {
@@ -76,6 +98,14 @@ static const ldr_value meta_hf_config[] = {
     {"rope_scaling",            "rope_scaling"},
     {"max_position_embeddings", "max_positions"},
     {"sliding_window",          "sliding_window"},
+    /* A config.json has one size of window. transformers refuses a type that it does not know. */
+    {"layer_types.{layer}",     "!_period ? null : !window ? 'full_attention'"
+                                " : window == sliding_window ? 'sliding_attention' : 'another_window'"},
+    /* Llama 3 stops at the end of the text, of a message to a tool (from 3.1 on) or of a turn. */
+    {"bos_token_id",            "_llama3 ? 128000 : null"},
+    {"eos_token_id.0",          "_llama3 ? 128001 : null"},
+    {"eos_token_id.1",          "_llama3 && _scaled ? 128008 : null"},
+    {"eos_token_id.2",          "_llama3 ? 128009 : null"},
 };
 
 static const ldr_skip skipped[] = {{"rope.freqs"}};
@@ -124,9 +154,10 @@ static const ldr_family families[] = {
                  "max_position_embeddings: 32768, sliding_window: 4096",
      .flags = LDR_FAMILY_REPLACES_1_0, .values = LDR_TABLE(qwen2_values)},
     {"meta", "$model_type == null && $dim != null && $n_layers != null && $n_heads != null", &families[0],
+     .defaults = "vocab_size: null, max_position_embeddings: null",
      .flags = LDR_FAMILY_REPLACES_1_0 | LDR_FAMILY_FOREIGN_CONFIG,
-     .values = LDR_TABLE(meta_values), .layouts = LDR_TABLE(meta_layouts),
-     .hf_config = LDR_TABLE(meta_hf_config)},
+     .values = LDR_TABLE(meta_values), .layer_values = LDR_TABLE(meta_layer_values),
+     .layouts = LDR_TABLE(meta_layouts), .hf_config = LDR_TABLE(meta_hf_config)},
 };
 /* clang-format on */
 

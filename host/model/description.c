@@ -147,7 +147,8 @@ ldr_status ldr_hf_config(const ldr_schema *schema, ldr_dtype dtype, bool tied, j
     if (!*config)
         return ldr_out_of_memory(error);
     json_t *text = text_part(tables, *config), *part;
-    LDR_TRY(ldr_evaluate_keys(tables->hf_config, &schema->scope, text, error));
+    LDR_TRY(
+        ldr_evaluate_keys(tables->hf_config, &schema->scope, schema->layer_values, text, error));
     const char *name = ldr_dtype_of(dtype)->torch_name, *key;
     bool done = !name || set_dtype(*config, name, true);
     json_object_foreach(name && tables->text_config ? *config : NULL, key, part) {

@@ -5,6 +5,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#define EACH_LAYER ".{layer}"
+
 enum { MAX_DEPTH = 32 };
 
 const char *const ldr_dimensions[] = {"layers",   "hidden", "heads", "kv_heads",
@@ -13,7 +15,7 @@ const char *const ldr_dimensions[] = {"layers",   "hidden", "heads", "kv_heads",
 /* Takes over `value`. False when memory runs out. */
 static bool set_path(json_t *root, const char *path, json_t *value) {
     for (const char *dot; value && (dot = strchr(path, '.')); path = dot + 1) {
-        bool list = dot[1] >= '0' && dot[1] <= '9';
+        bool list = (dot[1] >= '0' && dot[1] <= '9') || ldr_equal(dot, EACH_LAYER);
         json_t *inner = json_object_getn(root, path, (size_t)(dot - path));
         if (list ? !json_is_array(inner) : !json_is_object(inner)) {
             inner = list ? json_array() : json_object();
@@ -115,10 +117,19 @@ ldr_status ldr_evaluate_values(ldr_table table, const ldr_scope *scope, const js
     return status;
 }
 
-ldr_status ldr_evaluate_keys(ldr_table table, const ldr_scope *scope, json_t *config,
-                             ldr_error *error) {
-    evaluation run = {.scope = *scope, .object = config};
-    for (uint32_t i = 0; i < table.count; i++)
-        LDR_TRY(evaluate_row(&run, &LDR_ROWS(ldr_value, table)[i], error));
+ldr_status ldr_evaluate_keys(ldr_table table, const ldr_scope *scope, const json_t *layer_values,
+                             json_t *config, ldr_error *error) {
+    for (uint32_t i = 0; i < table.count; i++) {
+        const ldr_value *row = &LDR_ROWS(ldr_value, table)[i];
+        evaluation run = {.scope = *scope, .object = config};
+        bool each_layer = layer_values && ldr_ends_with(row->name, EACH_LAYER);
+        for (size_t layer = 0; layer < (each_layer ? json_array_size(layer_values) : 1); layer++) {
+            if (each_layer) {
+                run.scope.indices[0] = (int64_t)layer;
+                run.scope.layer_values = json_array_get(layer_values, layer);
+            }
+            LDR_TRY(evaluate_row(&run, row, error));
+        }
+    }
     return LDR_OK;
 }

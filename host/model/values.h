@@ -13,7 +13,7 @@ extern const char *const ldr_dimensions[];
 ldr_status ldr_evaluate_values(ldr_table table, const ldr_scope *scope, const json_t *overrides,
                                json_t *object, ldr_error *error);
 /* Sets keys of a configuration. A null leaves its key as it was. */
-ldr_status ldr_evaluate_keys(ldr_table table, const ldr_scope *scope, json_t *config,
-                             ldr_error *error);
+ldr_status ldr_evaluate_keys(ldr_table table, const ldr_scope *scope, const json_t *layer_values,
+                             json_t *config, ldr_error *error);
 
 #endif

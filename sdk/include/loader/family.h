@@ -128,8 +128,10 @@ typedef struct ldr_family {
     /* ldr_value: a layout's name, and in the form of a layout file how it differs for this family.
      * Checkpoints may also be in "transformers", or in any layout whose name the host lacks. */
     ldr_table layouts;
-    ldr_table modules;   /* ldr_module; if empty, they are derived from the blocks */
-    ldr_table hf_config; /* ldr_value: keys that an export sets; if empty, vocab_size */
+    ldr_table modules; /* ldr_module; if empty, they are derived from the blocks */
+    /* ldr_value: keys that an export sets; if empty, vocab_size. "key.{layer}" makes a list with an
+     * item for each layer, from its `layer_values`. */
+    ldr_table hf_config;
 } ldr_family;
 
 typedef struct ldr_lineage {

@@ -1,0 +1,137 @@
+/* Configurations that transformers does not read: params.json, and ChatGLM's. The values are those
+ * of transformers' converter for Llama, of vLLM's for Mistral, and of ChatGLM's own code. */
+#include "host/json/info.h"
+#include "tests/support/loading.h"
+#include "tests/support/model.h"
+#include "tests/support/support.h"
+
+#include <string.h>
+
+#define PARAMS "\"dim\": 8, \"n_layers\": 4, \"n_heads\": 4, \"hidden_dim\": 12, "
+#define SMALL "\"vocab_size\": 7, "
+#define LLAMA_3 "\"vocab_size\": 128256"
+#define YARN                                                                                \
+    "\"yarn\": {\"original_max_position_embeddings\": 4096, \"factor\": 64, \"beta\": 32, " \
+    "\"alpha\": 1"
+#define CHATGLM2                                                                                   \
+    "\"num_layers\": 2, \"hidden_size\": 8, \"num_attention_heads\": 4, \"ffn_hidden_size\": 12, " \
+    "\"padded_vocab_size\": 7, \"seq_length\": 32768, "
+
+/* `expected` maps dotted paths to their values, with null for one that is absent. */
+static void assert_holds(const char *text, const char *expected) {
+    json_t *found = json_loads(text, 0, NULL), *wanted = json_loads(expected, 0, NULL), *value;
+    const char *path;
+    ck_assert_msg(found && wanted, "%s", text);
+    json_object_foreach(wanted, path, value) {
+        const json_t *at = ldr_json_at(found, path);
+        ck_assert_msg(json_equal(at ? at : json_null(), value), "%s in %s", path, text);
+    }
+    json_decref(found);
+    json_decref(wanted);
+}
+
+static const struct {
+    const char *file, *keys, *expected;
+} described[] = {
+    {"params", PARAMS SMALL YARN ", \"apply_scale\": true}, \"max_position_embeddings\": 262144",
+     "{\"model.max_positions\": 262144, \"model.rope_scaling\": {\"rope_type\": \"yarn\", "
+     "\"factor\": 64, \"original_max_position_embeddings\": 4096, \"beta_fast\": 32, "
+     "\"beta_slow\": 1}}"},
+    {"params", PARAMS SMALL YARN ", \"apply_scale\": false}, \"llama_4_scaling\": {\"beta\": 0.5}",
+     "{\"model.rope_scaling.attention_factor\": 1, "
+     "\"model.rope_scaling.llama_4_scaling_beta\": 0.5}"},
+    {"params", PARAMS SMALL "\"sliding_window\": [null, 32]",
+     "{\"model.sliding_window\": 32, \"model.sliding_from_layer\": 1, "
+     "\"model.per_layer.window\": [null, 32, null, 32]}"},
+    {"params", PARAMS SMALL "\"sliding_window\": 16, \"tied_embeddings\": true",
+     "{\"model.per_layer.window\": [16, 16, 16, 16], \"model.tied\": true}"},
+    {"params", PARAMS LLAMA_3, "{\"model.max_positions\": 8192, \"model.rope_scaling\": null}"},
+    {"params", PARAMS SMALL "\"moe\": null, \"vision_chunk_size\": -1", "{\"variant\": \"meta\"}"},
+    {"config", CHATGLM2 "\"model_type\": \"chatglm\", \"rope_ratio\": 16",
+     "{\"model.rope_theta\": 10000, "
+     "\"model.rope_scaling\": {\"rope_type\": \"linear\", \"factor\": 16}}"},
+    {"config", CHATGLM2 "\"model_type\": \"chatglm\", \"rope_ratio\": 50",
+     "{\"model.rope_theta\": 500000, \"model.rope_scaling\": null}"},
+    {"config", CHATGLM2 "\"auto_map\": {\"AutoConfig\": \"configuration_chatglm.ChatGLMConfig\"}",
+     "{\"variant\": \"chatglm2\"}"},
+};
+
+START_TEST(a_configuration_is_described) {
+    ldr_model *model;
+    write_text(text_of("m/%s.json", described[_i].file), text_of("{%s}", described[_i].keys));
+    assert_ok(try_open("m", "", &model));
+    assert_holds(ldr_info_json(ldr_model_info(model)), described[_i].expected);
+    ldr_model_free(model);
+}
+END_TEST
+
+START_TEST(more_than_a_dense_text_model_is_refused_by_name) {
+    static const char *const cases[][2] = {
+        {"\"moe\": {\"num_experts\": 8}", "it has experts"},
+        {"\"moe_args\": {\"num_experts\": 16}", "it has experts"},
+        {"\"vision_encoder\": {\"hidden_size\": 4}", "vision or audio part"},
+        {"\"vision_chunk_size\": 560", "vision or audio part"},
+    };
+    for (size_t i = 0; i < LDR_COUNT(cases); i++) {
+        ldr_model *model;
+        write_text("m/params.json", text_of("{" PARAMS SMALL "%s}", cases[i][0]));
+        assert_fails(try_open("m", "", &model), LDR_ERROR_MODEL, cases[i][1]);
+    }
+}
+END_TEST
+
+/* Meta's files for a model of that vocabulary, with more keys. */
+static void write_meta(int vocabulary, const char *keys) {
+    static const char *const layer_names[] = {
+        "attention.wq",    "attention.wk",    "attention.wv",   "attention.wo", "feed_forward.w1",
+        "feed_forward.w2", "feed_forward.w3", "attention_norm", "ffn_norm"};
+    test_tensor tensors[3 + 2 * LDR_COUNT(layer_names)] = {
+        {"tok_embeddings.weight", LDR_BF16, 2, {vocabulary, 2}, NULL},
+        {"output.weight", LDR_BF16, 2, {vocabulary, 2}, NULL},
+        {"norm.weight", LDR_BF16, 1, {2}, NULL}};
+    for (size_t i = 0; i < 2 * LDR_COUNT(layer_names); i++) {
+        const char *name = text_of("layers.%zu.%s.weight", i % 2, layer_names[i / 2]);
+        tensors[3 + i] = (test_tensor){name, LDR_BF16, strstr(name, "norm") ? 1 : 2, {2, 2}, NULL};
+    }
+    write_text("m/params.json",
+               text_of("{\"dim\": 2, \"n_layers\": 2, \"n_heads\": 1, \"hidden_dim\": 2%s}", keys));
+    ck_assert(write_safetensors("m/consolidated.safetensors", tensors, LDR_COUNT(tensors), 1));
+}
+
+static const struct {
+    int vocabulary;
+    const char *keys, *expected;
+} exported[] = {
+    {7, "", "{\"bos_token_id\": null, \"eos_token_id\": null, \"layer_types\": null}"},
+    {128256, "",
+     "{\"bos_token_id\": 128000, \"eos_token_id\": [128001, 128009], "
+     "\"max_position_embeddings\": 8192}"},
+    {128256, ", \"use_scaled_rope\": true", "{\"eos_token_id\": [128001, 128008, 128009]}"},
+    {7, ", \"sliding_window\": [null, 32]",
+     "{\"model_type\": \"mistral\", \"sliding_window\": 32, "
+     "\"layer_types\": [\"full_attention\", \"sliding_attention\"]}"},
+    {7, ", " YARN "}", "{\"rope_scaling.rope_type\": \"yarn\", \"rope_scaling.factor\": 64}"},
+};
+
+START_TEST(an_hf_export_states_what_params_json_implies) {
+    write_meta(exported[_i].vocabulary, exported[_i].keys);
+    export_to("m", "layout=hf", "out");
+    assert_holds(read_file("out/config.json", NULL), exported[_i].expected);
+    assert_same_weights(load_on_host("m", ""), load_on_host("out", ""));
+}
+END_TEST
+
+START_TEST(the_text_model_beside_a_vision_part_still_loads) {
+    write_meta(7, ", \"vision_encoder\": {\"hidden_size\": 4}");
+    export_to("m", "tp=1 pp=2", "out");
+    assert_same_weights(load_on_host("m", ""), load_on_host("out", ""));
+}
+END_TEST
+
+void add_tests(TCase *tests) {
+    tcase_add_loop_test(tests, a_configuration_is_described, 0, LDR_COUNT(described));
+    tcase_add_test(tests, more_than_a_dense_text_model_is_refused_by_name);
+    tcase_add_loop_test(tests, an_hf_export_states_what_params_json_implies, 0,
+                        LDR_COUNT(exported));
+    tcase_add_test(tests, the_text_model_beside_a_vision_part_still_loads);
+}
