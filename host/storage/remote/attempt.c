@@ -209,15 +209,20 @@ static bool set_credentials(ldr_attempt *attempt) {
            (!request->signature || SET(AWS_SIGV4, request->signature));
 }
 
-/* libcurl reads the proxy variables itself, but not these. */
+/* libcurl reads the proxy variables itself, but not those of certificates. A file of authorities is
+ * parsed whole for each connection, which takes 50 ms, and a folder only as far as is needed. So
+ * where both are trusted, the file is left out until the folder has failed. */
 static bool set_authorities(ldr_attempt *attempt) {
-    const char *file = attempt->fetch->site->ca_file, *folder = LDR_VARIABLE("SSL_CERT_DIR");
+    ldr_site *site = attempt->fetch->site;
+    const char *file = site->ca_file, *folder = LDR_VARIABLE("SSL_CERT_DIR");
+    if (!file && !folder)
+        folder = ldr_curl.version_info(CURLVERSION_NOW)->capath;
+    /* Not every TLS library takes a folder. */
+    bool has_folder = SET(CAPATH, folder) && SET(PROXY_CAPATH, folder) && folder;
+    attempt->without_ca_file = has_folder && !atomic_load(&site->needs_ca_file);
     if (file && (!SET(CAINFO, file) || !SET(PROXY_CAINFO, file)))
         return false;
-    /* Not every TLS library takes a folder. */
-    if (file || folder)
-        (void)(SET(CAPATH, folder) && SET(PROXY_CAPATH, folder));
-    return true;
+    return !attempt->without_ca_file || SET(CAINFO, (const char *)NULL);
 }
 
 static bool set_options(ldr_attempt *attempt) {

@@ -25,7 +25,8 @@ typedef struct ldr_attempt {
     ldr_address request;
     bool at_home;    /* it goes to the service's own origin, with its credentials */
     bool remembered; /* it goes where an earlier request was redirected to */
-    uint64_t asked;  /* the first byte */
+    bool without_ca_file;
+    uint64_t asked; /* the first byte */
 
     ldr_reply reply;
     ldr_verdict verdict;

@@ -195,7 +195,13 @@ static ldr_status answer_refusal(ldr_fetch *fetch, ldr_progress *progress, ldr_e
 
 static ldr_status answer_breakdown(ldr_fetch *fetch, CURLcode result, ldr_error *error) {
     const char *url = fetch->attempt->request.url;
-    if (result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE)
+    bool unverified =
+        result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE;
+    if (unverified && fetch->attempt->without_ca_file) {
+        atomic_store(&fetch->site->needs_ca_file, true);
+        return LDR_OK;
+    }
+    if (unverified)
         return ldr_fail(error, LDR_ERROR_IO,
                         "cannot read %s: the TLS certificate of %.*s could not be verified (%s). "
                         "If its authority is your own, name that one's PEM file in SSL_CERT_FILE",
@@ -232,7 +238,11 @@ static ldr_status answer(ldr_fetch *fetch, CURLcode result, ldr_progress *progre
     case LDR_NO_MEMORY:
         return ldr_out_of_memory(error);
     default:
-        return is_settled(fetch) ? LDR_OK : answer_breakdown(fetch, result, error);
+        if (!is_settled(fetch))
+            return answer_breakdown(fetch, result, error);
+        if (fetch->attempt->position < fetch->end) /* a later window will ask again */
+            atomic_fetch_add(&fetch->site->remote->retries, 1);
+        return LDR_OK;
     }
 }
 

@@ -95,5 +95,10 @@ ldr_status ldr_guess_children(ldr_node *folder, ldr_error *error) {
     if (status == LDR_OK && folder->site->service == &ldr_web_service)
         status = read_index_page(folder, error);
     folder->guessed = status == LDR_OK;
+    /* What is said of its files tells more than what was said of a folder's own URL. */
+    for (const ldr_node *child = folder->first_child; child && !folder->is_folder;
+         child = child->next_sibling)
+        if (child->absent_code == 403 || !folder->parent)
+            folder->absent_code = child->absent_code;
     return status;
 }

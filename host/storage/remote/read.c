@@ -38,7 +38,7 @@ static ldr_fetch fetch_of(ldr_node *file, uint64_t offset, char *buffer, uint64_
                        .buffer = buffer};
 }
 
-static bool note_seen(ldr_node *file, const ldr_extent *extent) {
+static bool note_seen(ldr_node *file, const ldr_held *extent) {
     if (!ldr_node_is_unversioned(file))
         return true;
     ldr_seen seen = {extent->offset, extent->length, XXH3_64bits(extent->bytes, extent->length)};
@@ -51,7 +51,7 @@ static bool note_seen(ldr_node *file, const ldr_extent *extent) {
 /* ---- Fetching ahead ---- */
 
 /* Takes the extent's bytes. */
-static bool hold(ldr_node *file, ldr_extent extent) {
+static bool hold(ldr_node *file, ldr_held extent) {
     ldr_remote *remote = file->site->remote;
     bool held = note_seen(file, &extent);
     uv_mutex_lock(&remote->lock);
@@ -66,7 +66,7 @@ static bool hold(ldr_node *file, ldr_extent extent) {
 /* Runs fetches that have no buffers yet, and holds what they get. It ends and frees them. */
 static ldr_status fetch_and_hold(ldr_fetch *fetches, size_t count, size_t at_once,
                                  ldr_error *error) {
-    ldr_extent *extents = calloc(count + 1, sizeof *extents);
+    ldr_held *extents = calloc(count + 1, sizeof *extents);
     bool fits = extents;
     for (size_t i = 0; fits && i < count; i++) {
         extents[i].offset = fetches[i].next;
@@ -112,7 +112,7 @@ ldr_status ldr_probe(ldr_node *const *files, size_t count, size_t at_once, bool 
     return fetch_and_hold(fetches, unknown, at_once, error);
 }
 
-ldr_status ldr_fetch_extents(ldr_node *const *files, const ldr_extent *extents, size_t count,
+ldr_status ldr_fetch_extents(ldr_node *const *files, const ldr_held *extents, size_t count,
                              ldr_error *error) {
     ldr_fetch *fetches = calloc(count + 1, sizeof *fetches);
     if (!fetches)
@@ -135,11 +135,11 @@ ldr_status ldr_source_read_ahead(const ldr_source *source, const uint64_t *offse
         return LDR_OK;
     ldr_arena arena = {0};
     ldr_node **files = LDR_NEW(&arena, ldr_node *, count);
-    ldr_extent *extents = LDR_NEW(&arena, ldr_extent, count);
+    ldr_held *extents = LDR_NEW(&arena, ldr_held, count);
     size_t inside = 0;
     for (size_t i = 0; files && extents && i < count; i++) {
         files[inside] = node_of(source);
-        extents[inside] = (ldr_extent){offsets[i], length, NULL};
+        extents[inside] = (ldr_held){offsets[i], length, NULL};
         inside += ldr_source_check_range(source, offsets[i], length, NULL) == LDR_OK;
     }
     ldr_status status = files && extents ? ldr_fetch_extents(files, extents, inside, error)
@@ -150,7 +150,7 @@ ldr_status ldr_source_read_ahead(const ldr_source *source, const uint64_t *offse
 
 /* ---- Single reads ---- */
 
-static bool take_from(const ldr_extent *extent, ldr_fetch *wanted) {
+static bool take_from(const ldr_held *extent, ldr_fetch *wanted) {
     uint64_t before = wanted->next;
     ldr_fetch_deliver(wanted, extent->offset, extent->bytes, extent->length);
     return wanted->next > before;
@@ -174,7 +174,7 @@ static uint64_t take_held(ldr_node *file, ldr_fetch *wanted) {
     return LDR_MIN(LDR_MAX(ahead, wanted->stop - wanted->next), file->size - wanted->next);
 }
 
-static ldr_status fetch_extent(ldr_node *file, const ldr_extent *extent, ldr_error *error) {
+static ldr_status fetch_extent(ldr_node *file, const ldr_held *extent, ldr_error *error) {
     ldr_fetch fetch = fetch_of(file, extent->offset, extent->bytes, extent->length);
     ldr_status status = ldr_fetch_all(&fetch, 1, 1, NULL, error);
     ldr_fetch_end(&fetch);
@@ -184,8 +184,8 @@ static ldr_status fetch_extent(ldr_node *file, const ldr_extent *extent, ldr_err
 static ldr_status fetch_rest(ldr_node *file, ldr_fetch *wanted, uint64_t length, ldr_error *error) {
     ldr_remote *remote = file->site->remote;
     if (length > MAX_AHEAD_BYTES)
-        return fetch_extent(file, &(ldr_extent){wanted->next, length, wanted->buffer}, error);
-    ldr_extent extent = {wanted->next, length, malloc(length)};
+        return fetch_extent(file, &(ldr_held){wanted->next, length, wanted->buffer}, error);
+    ldr_held extent = {wanted->next, length, malloc(length)};
     ldr_status status =
         extent.bytes ? fetch_extent(file, &extent, error) : ldr_out_of_memory(error);
     char *unused = extent.bytes;

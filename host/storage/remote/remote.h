@@ -24,10 +24,10 @@ enum { LDR_HEADERS_AT_ONCE = 32 };
 typedef struct ldr_site ldr_site;
 
 /* Bytes of a file that were fetched before they were read. */
-typedef struct ldr_extent {
+typedef struct ldr_held {
     uint64_t offset, length;
     char *bytes;
-} ldr_extent;
+} ldr_held;
 
 /* Bytes of a file that were read, to compare with its copy. */
 typedef struct ldr_seen {
@@ -55,7 +55,7 @@ typedef struct ldr_node {
 
     /* Under the remote's lock. */
     char *location; /* where its URL last redirected to */
-    LDR_LIST(ldr_extent) extents;
+    LDR_LIST(ldr_held) extents;
     size_t latest_extent;
     LDR_LIST(ldr_seen) seen;
 } ldr_node;
@@ -100,8 +100,9 @@ struct ldr_site {
     const char *base; /* what its nodes' paths start with */
     void *state;      /* the service's */
     const char *ca_file;
-    double timeout;       /* seconds of silence that end a request */
-    atomic_bool answered; /* some request got a reply */
+    atomic_bool needs_ca_file; /* the folder of authorities did not do */
+    double timeout;            /* seconds of silence that end a request */
+    atomic_bool answered;      /* some request got a reply */
 
     /* Of a repository only. */
     const char *revision, *commit;
@@ -124,7 +125,7 @@ typedef struct ldr_remote {
     ldr_client *idle_clients;
     uint64_t extent_bytes;
     const ldr_node *ahead_in; /* the file that `ahead` is of */
-    ldr_extent ahead;
+    ldr_held ahead;
 } ldr_remote;
 
 /* ---- tree.c ---- */
@@ -154,7 +155,7 @@ ldr_status ldr_guess_children(ldr_node *folder, ldr_error *error);
 ldr_status ldr_probe(ldr_node *const *files, size_t count, size_t at_once, bool once,
                      ldr_error *error);
 /* Fetches the extents, whose bytes are NULL, and keeps them for the reads to come. */
-ldr_status ldr_fetch_extents(ldr_node *const *files, const ldr_extent *extents, size_t count,
+ldr_status ldr_fetch_extents(ldr_node *const *files, const ldr_held *extents, size_t count,
                              ldr_error *error);
 ldr_status ldr_remote_read(const ldr_source *source, uint64_t offset, void *buffer, size_t length,
                            ldr_error *error);

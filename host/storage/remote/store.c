@@ -153,7 +153,7 @@ static ldr_status open_file(ldr_files *files, ldr_source *source, ldr_error *err
 }
 
 static ldr_status fetch_headers(ldr_node **files, size_t count, ldr_header_length_fn *header_length,
-                                ldr_extent *rests, ldr_error *error) {
+                                ldr_held *rests, ldr_error *error) {
     LDR_TRY(ldr_probe(files, count, LDR_HEADERS_AT_ONCE, false, error));
     size_t longer = 0;
     for (size_t i = 0; i < count; i++) {
@@ -162,10 +162,10 @@ static ldr_status fetch_headers(ldr_node **files, size_t count, ldr_header_lengt
             return missing(file, "file", error);
         if (file->extents.count != 1 || file->ignores_ranges)
             continue;
-        const ldr_extent *front = file->extents.items;
+        const ldr_held *front = file->extents.items;
         uint64_t length = header_length((const unsigned char *)front->bytes, front->length);
         if (length > front->length && length <= file->size) {
-            rests[longer] = (ldr_extent){front->length, length - front->length, NULL};
+            rests[longer] = (ldr_held){front->length, length - front->length, NULL};
             files[longer++] = file;
         }
     }
@@ -177,7 +177,7 @@ ldr_status ldr_files_open_ahead(ldr_files *files, const char *const *paths, size
     if (count == 0 || !paths[0] || !ldr_is_url(paths[0]))
         return LDR_OK;
     ldr_node **nodes = LDR_NEW(&files->arena, ldr_node *, count);
-    ldr_extent *rests = LDR_NEW(&files->arena, ldr_extent, count);
+    ldr_held *rests = LDR_NEW(&files->arena, ldr_held, count);
     if (!nodes || !rests)
         return ldr_out_of_memory(error);
     size_t found = 0;

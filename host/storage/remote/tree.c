@@ -223,7 +223,7 @@ void ldr_files_rest(const ldr_files *files) {
             free(node->extents.items[--node->extents.count].bytes);
     }
     free(remote->ahead.bytes);
-    remote->ahead = (ldr_extent){0};
+    remote->ahead = (ldr_held){0};
     remote->ahead_in = NULL;
     remote->extent_bytes = 0;
     atomic_store(&remote->opening, false);

@@ -86,7 +86,7 @@ static ldr_status parse_service_url(ldr_arena *arena, const char *text, ldr_url 
     if (!plain)
         return ldr_out_of_memory(error);
     if (revision == name || !strchr(ALPHANUMERIC "_", *name) || strstr(plain, "..") ||
-        strstr(plain, "/.") ||
+        strstr(plain, "/.") || (hub && !strpbrk(plain, "/@") && end[strspn(end, "/")]) ||
         (revision < end && (!hub || *revision != '@' || revision + 1 == end)))
         return malformed(
             text, hub ? "expected hf://org/name[@revision][/path]" : "expected s3://bucket/prefix",
