@@ -113,6 +113,9 @@ void ldr_report_add_model(ldr_report *report, const ldr_model *model) {
                    binding->plugin ? ldr_description(&binding->schema, binding->tied)
                                    : json_null());
     ldr_report_set(report, "config", config_text(outputs->config));
+    if (model->checkpoint.generation_config)
+        ldr_report_set(report, "generation_config",
+                       config_text(model->checkpoint.generation_config));
     ldr_report_set(report, "identity", identity_of(model));
     ldr_report_set(report, "versioned", json_boolean(has_versions(&model->files)));
 }

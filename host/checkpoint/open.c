@@ -78,6 +78,29 @@ static ldr_status read_config(ldr_checkpoint *checkpoint, ldr_error *error) {
     return checkpoint->config_error ? LDR_OK : ldr_out_of_memory(error);
 }
 
+/* Whoever wants it from a local folder can read it there. It is no part of the model's version. */
+static ldr_status read_generation_config(ldr_checkpoint *checkpoint, const ldr_warnings *warnings,
+                                         ldr_error *error) {
+    if (!checkpoint->format || !ldr_is_url(checkpoint->folder))
+        return LDR_OK;
+    const char *path =
+        ldr_path_join(&checkpoint->arena, checkpoint->folder, "generation_config.json");
+    if (!path)
+        return ldr_out_of_memory(error);
+    ldr_files apart = ldr_files_beside(checkpoint->files);
+    ldr_error failure;
+    ldr_status status =
+        ldr_files_exists(&apart, path)
+            ? ldr_json_read_object(&apart, path, &checkpoint->generation_config, &failure)
+            : LDR_OK;
+    ldr_files_close(&apart);
+    if (status == LDR_ERROR_MODEL)
+        ldr_warn(warnings, "%s", failure.message);
+    else if (status != LDR_OK)
+        return ldr_fail(error, status, "%s", failure.message);
+    return LDR_OK;
+}
+
 static ldr_status share_digests(const ldr_checkpoint *checkpoint, ldr_error *error) {
     return ldr_files_add_digests(checkpoint->files, checkpoint->digests.items,
                                  checkpoint->digests.count, error);
@@ -109,6 +132,7 @@ ldr_status ldr_checkpoint_open_once(ldr_files *files, const char *path,
                         "their .index.json, consolidated.00.pth or a ZeRO checkpoint) and "
                         "config.json are missing",
                         checkpoint->path);
+    LDR_TRY(read_generation_config(checkpoint, warnings, error));
     return share_digests(checkpoint, error);
 }
 
@@ -139,6 +163,7 @@ ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnin
 
 void ldr_checkpoint_close(ldr_checkpoint *checkpoint) {
     json_decref(checkpoint->config);
+    json_decref(checkpoint->generation_config);
     json_decref(checkpoint->exported.probes);
     json_decref(checkpoint->exported.rules);
     free(checkpoint->tensors.items);

@@ -65,6 +65,7 @@ typedef struct ldr_checkpoint {
     const char *config_path;
     /* Why the file at config_path could not be read; else NULL. Only a raw load can go on. */
     const char *config_error;
+    json_t *generation_config; /* read only from a URL; may be NULL */
     /* Why weights that the folder promises cannot be had; else NULL. Only a plan can go on. */
     const ldr_error *weights_error;
     bool beside_adapter; /* the folder that was named holds an adapter too */

@@ -111,6 +111,11 @@ def _configuration(info: Report, trust_remote_code: bool) -> PretrainedConfig:
         raise ModelError(f"{info['path']} has no config.json, which transformers needs")
     values = json.loads(info["config"], object_hook=_special_float)
     model_type = values.get("model_type")
+    if trust_remote_code and values.get("auto_map") and "://" in info["folder"]:
+        raise UsageError(
+            f"transformers imports the code of {info['path']} only from a local folder; "
+            "download the model, or leave out trust_remote_code"
+        )
     if trust_remote_code and "AutoConfig" in values.get("auto_map", ()):
         config_class = type(AutoConfig.from_pretrained(info["folder"], trust_remote_code=True))
     elif model_type in CONFIG_MAPPING:
@@ -195,5 +200,7 @@ def _read_generation_config(live: PreTrainedModel, info: Report) -> None:
 
     if not live.can_generate():
         return
-    if Path(info["folder"], "generation_config.json").is_file():
+    if info.get("generation_config"):  # of a model behind a URL
+        live.generation_config = GenerationConfig.from_dict(json.loads(info["generation_config"]))
+    elif Path(info["folder"], "generation_config.json").is_file():
         live.generation_config = GenerationConfig.from_pretrained(info["folder"])
