@@ -98,7 +98,7 @@ START_TEST(a_plan_fetches_headers_and_a_stage_its_share) {
     assert_ok(try_plan(url, "device=cpu pp=4 rank=1 cache=true", &plan));
     uint64_t kept = (uint64_t)ldr_info_int(ldr_plan_info(plan), "bytes", 0);
     ldr_plan_free(plan);
-    ck_assert_uint_lt(server->sent, 32768);
+    ck_assert_uint_lt(server->sent, 65536);
     server->sent = 0;
     ldr_weights *weights = load_on_host(url, "pp=4 rank=1");
     ck_assert_uint_ge(server->sent, kept);

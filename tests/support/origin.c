@@ -99,7 +99,8 @@ static bool send_body(int socket, const origin_exchange *exchange, int file, uin
         return !exchange->chunked || dprintf(socket, "0\r\n\r\n") > 0;
     for (char byte; exchange->stalls && read(socket, &byte, 1) > 0;)
         continue;
-    setsockopt(socket, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+    if (!exchange->closes)
+        setsockopt(socket, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
     return false;
 }
 

@@ -28,6 +28,7 @@ typedef struct origin_exchange {
     char headers[2048], body[2048];
     uint64_t cut_after; /* bytes of a file, before the connection is reset */
     bool stalls;        /* there it falls silent instead */
+    bool closes;        /* or hangs up in good order */
     bool versionless, chunked;
     bool damaged; /* every bit of the body is flipped */
     bool bare;    /* the hub's revision lists names alone, as some mirrors' does */
