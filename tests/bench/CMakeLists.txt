@@ -8,3 +8,6 @@ endif()
 add_executable(bench-server server.c experts.c)
 target_link_libraries(bench-server PRIVATE test_support)
 add_dependencies(bench-server loader_cli)
+
+add_executable(bench-remote remote.c measure.c ../support/origin.c)
+target_link_libraries(bench-remote PRIVATE loader_core ${CURL_LINK_LIBRARIES})

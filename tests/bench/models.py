@@ -1,6 +1,7 @@
 """The benchmarks' inputs. Each is generated once, into a cache outside the checkout."""
 
 import json
+import math
 import os
 import shutil
 import struct
@@ -108,6 +109,55 @@ def many_tensors(count: int) -> Path:
         (out / "model.safetensors").write_bytes(contents)
 
     return cached(f"tensors-{count}", write)
+
+
+def sharded_experts(layers: int = 160, experts: int = 128) -> Path:
+    """A Mixtral of 2.1 GB with a shard for each layer, whose headers are as long as those of the
+    largest models. Its weights are holes, and take no room."""
+    hidden, ffn, vocabulary = 256, 64, 1000
+
+    def layer(number: int) -> dict[str, list[int]]:
+        shapes = {f"self_attn.{name}_proj": [hidden, hidden] for name in "qkvo"}
+        shapes |= {f"{name}_layernorm": [hidden] for name in ("input", "post_attention")}
+        shapes["block_sparse_moe.gate"] = [experts, hidden]
+        for expert in range(experts):
+            for name in ("w1", "w2", "w3"):
+                shape = [hidden, ffn] if name == "w2" else [ffn, hidden]
+                shapes[f"block_sparse_moe.experts.{expert}.{name}"] = shape
+        named = {f"model.layers.{number}.{name}.weight": shape for name, shape in shapes.items()}
+        if number == 0:
+            named["model.norm.weight"] = [hidden]
+            named["model.embed_tokens.weight"] = named["lm_head.weight"] = [vocabulary, hidden]
+        return dict(sorted(named.items()))
+
+    def write(out: Path) -> None:
+        weight_map = {}
+        for number in range(layers):
+            name, entries, end = f"model-{number + 1:05}-of-{layers:05}.safetensors", {}, 0
+            for key, shape in layer(number).items():
+                start, end = end, end + 2 * math.prod(shape)
+                entries[key] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}
+                weight_map[key] = name
+            header = json.dumps(entries, separators=",:").encode()
+            header += b" " * (-len(header) % 8)
+            (out / name).write_bytes(struct.pack("<Q", len(header)) + header)
+            os.truncate(out / name, 8 + len(header) + end)
+        config = {
+            "architectures": ["MixtralForCausalLM"],
+            "model_type": "mixtral",
+            "num_hidden_layers": layers,
+            "hidden_size": hidden,
+            "intermediate_size": ffn,
+            "num_attention_heads": 8,
+            "num_key_value_heads": 8,
+            "num_local_experts": experts,
+            "num_experts_per_tok": 2,
+            "vocab_size": vocabulary,
+        }
+        (out / "config.json").write_text(json.dumps(config))
+        (out / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+    return cached(f"experts-{layers}-shards", write)
 
 
 def configuration(layers: int) -> Path:
