@@ -5,6 +5,8 @@ JOBS ?= $(shell nproc)
 PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
 FUZZ_SECONDS ?= 9
+DEMO_MODEL := hf://HuggingFaceTB/SmolLM2-135M-Instruct
+DEMO_SHAPE := layers=30 hidden=576 heads=9 kv_heads=3 head_dim=64 ffn=1536 vocab=49152 tied=1
 PEERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/loader/peers
 CTEST := ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
@@ -18,8 +20,12 @@ export JOBS
 all: ## build the library, the plugins and build/bin/loader
 	@scripts/build $(BUILD) loader_cli $(CMAKE_FLAGS)
 
-demo: all ## fetch a small model and load it
-	@model=$$(scripts/fetch-demo-model) && set -x && $(BUILD)/bin/loader "$$model"
+demo: all ## load a small model from the hub, and keep it in the hub's cache
+	@(set -x; $(BUILD)/bin/loader $(DEMO_MODEL) --cache) || { \
+	    echo "Without the hub, the demo loads a generated model of the same size." >&2; \
+	    scripts/build $(BUILD) make-model $(CMAKE_FLAGS) && \
+	    $(BUILD)/bin/make-model $(BUILD)/demo-model $(DEMO_SHAPE) && \
+	    set -x && $(BUILD)/bin/loader $(BUILD)/demo-model; }
 
 test: everything ## run the C tests
 	cd $(BUILD) && $(CTEST)
@@ -76,6 +82,7 @@ everything:
 
 peers-environment:
 	@scripts/peers-environment
+	@scripts/seaweedfs-environment
 
 vllm-environment:
 	@scripts/vllm-environment

@@ -18,7 +18,8 @@ static const struct {
 };
 
 static const char what_model_is[] =
-    "MODEL is a folder, a weights file, or an org/name in the Hugging Face cache.";
+    "MODEL is a folder, a weights file, an org/name in the Hugging Face cache,\n"
+    "or a URL: hf://org/name, s3://bucket/prefix or https://host/path.";
 
 static void print_entry(FILE *stream, const char *prefix, const char *name, const char *value,
                         const char *help) {
@@ -53,7 +54,7 @@ void cli_print_overview(FILE *stream) {
     for (const cli_command *command = cli_commands; command->name; command++)
         print_entry(stream, "", command->name, command->operands, command->help);
     fputs("\nExamples:\n"
-          "  loader HuggingFaceTB/SmolLM2-135M-Instruct --dtype fp16\n"
+          "  loader hf://HuggingFaceTB/SmolLM2-135M-Instruct --cache --dtype fp16\n"
           "  loader plan ./llama-70b --max-memory 0=80GiB,1=80GiB\n"
           "\n`loader COMMAND --help` shows a command's options.\n",
           stream);
