@@ -117,8 +117,8 @@ static ldr_status open_model(const trip *tour, const char *path, ldr_layout layo
     const ldr_known_plugin *plugin = converted ? tour->example->plugin : &tour->plugin;
     LDR_TRY(ldr_bind(checkpoint, NULL, &model->registry, plugin, &model->settings, NULL,
                      &model->binding, error));
-    LDR_TRY(ldr_bind_outputs(&model->binding, &model->settings, &model->registry, &model->bound,
-                             error));
+    LDR_TRY(ldr_bind_outputs(&model->binding, &model->settings, &model->registry, NULL,
+                             &model->bound, error));
     LDR_TRY(ldr_tensors_init(&model->tensors, &model->bound.outputs, error));
     return ldr_info_new(json_pack("{s[]}", "warnings"), &model->info, error);
 }

@@ -68,7 +68,8 @@ static ldr_status open_model(ldr_model *model, const char *path, const ldr_optio
     if (settings->lora)
         LDR_TRY(ldr_adapter_open(&model->files, settings->lora, warnings, &model->adapter, error));
     LDR_TRY(bind_model(model, named, warnings, error));
-    LDR_TRY(ldr_bind_outputs(&model->binding, settings, &model->registry, &model->bound, error));
+    LDR_TRY(ldr_bind_outputs(&model->binding, settings, &model->registry, warnings, &model->bound,
+                             error));
     stamp_plugins_and_options(model, named);
     model->files.stamp = NULL; /* from here on, threads share the model */
     LDR_TRY(ldr_tensors_init(&model->tensors, &model->bound.outputs, error));

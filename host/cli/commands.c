@@ -36,6 +36,8 @@ const cli_flag cli_flags[] = {
     {"plugin-dir", "DIR", CLI_PLUGINS, "look for plugins here first; repeatable", false},
     {"layout", "LAYOUT", CLI_MODEL, "fused, hf, vllm, transformers, raw, or a layout file", false},
     {"dtype", "DTYPE", CLI_MODEL, "auto (as stored), fp32, fp16 or bf16", false},
+    {"dequantize", NULL, CLI_MODEL, "decode quantised weights to floats", false},
+    {"quantize", "FORMAT", CLI_MODEL, "quantise: fp8, fp8-block, q8_0 or q4_0", false},
     {"lora", "DIR", CLI_MODEL, "merge a PEFT adapter", false},
     {"allow-unused", NULL, CLI_MODEL, "only warn of stored tensors that nothing uses", false},
 

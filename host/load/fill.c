@@ -2,6 +2,7 @@
 
 #include "host/base/text.h"
 #include "host/checkpoint/repeats.h"
+#include "host/load/encode.h"
 #include "host/plan/coverage.h"
 #include "host/storage/network.h"
 
@@ -34,7 +35,8 @@ static ldr_status compile_request(const ldr_fill *fill, const ldr_request *reque
     const ldr_bound_outputs *bound = fill->bound;
     const ldr_factors *factors = fill->factors.factors;
     const ldr_output *output = &bound->outputs.items[request->output];
-    if (!request->view && request->target.bytes == output->bytes)
+    if (!request->view && request->target.bytes == output->bytes &&
+        !bound->made_of[request->output].encoded)
         return ldr_compile_output(bound, request->output, factors, target, transfers, error);
     ldr_transfers whole = {0};
     ldr_status status = ldr_compile_output(bound, request->output, factors, 0, &whole, error);
@@ -107,8 +109,8 @@ static ldr_status run_requests(ldr_fill *fill, const ldr_request *requests, size
     return LDR_OK;
 }
 
-ldr_status ldr_fill_run(ldr_fill *fill, const ldr_request *requests, size_t count,
-                        ldr_progress *progress, ldr_error *error) {
+ldr_status ldr_fill_values(ldr_fill *fill, const ldr_request *requests, size_t count,
+                           ldr_progress *progress, ldr_error *error) {
     ldr_target *targets = calloc(count + 1, sizeof *targets);
     if (!targets)
         return ldr_out_of_memory(error);
@@ -119,7 +121,28 @@ ldr_status ldr_fill_run(ldr_fill *fill, const ldr_request *requests, size_t coun
     return status;
 }
 
+ldr_status ldr_fill_run(ldr_fill *fill, const ldr_request *requests, size_t count,
+                        ldr_progress *progress, ldr_error *error) {
+    if (!fill->settings->quantize)
+        return ldr_fill_values(fill, requests, count, progress, error);
+    ldr_request *sorted = calloc(2 * count + 1, sizeof *sorted);
+    if (!sorted)
+        return ldr_out_of_memory(error);
+    size_t plain = 0, encoded = 0;
+    for (size_t i = 0; i < count; i++)
+        sorted[fill->bound->made_of[requests[i].output].encoded ? count + encoded++ : plain++] =
+            requests[i];
+    ldr_status status = ldr_fill_values(fill, sorted, plain, progress, error);
+    if (status == LDR_OK)
+        status = ldr_fill_encoded(fill, sorted + count, encoded, progress, error);
+    free(sorted);
+    return status;
+}
+
 void ldr_fill_free(ldr_fill *fill) {
+    for (size_t i = 0; fill->scales && i < fill->bound->outputs.count; i++)
+        free(fill->scales[i].values);
+    free(fill->scales);
     if (fill->bound)
         ldr_files_rest(fill->bound->binding->checkpoint->files);
     ldr_pipeline_free(fill->pipeline);

@@ -14,6 +14,12 @@ typedef struct ldr_request {
     const ldr_view *view; /* if set, this view of a raw output is wanted instead */
 } ldr_request;
 
+/* The scales of an encoded tensor's first rows, until they are asked for. */
+typedef struct ldr_kept_scales {
+    float *values;
+    int64_t rows;
+} ldr_kept_scales;
+
 typedef struct ldr_fill {
     const ldr_bound_outputs *bound;
     const ldr_settings *settings;
@@ -22,6 +28,8 @@ typedef struct ldr_fill {
     ldr_factor_store factors;
     bool *overflowed; /* one per output */
     size_t overflow_count;
+    ldr_kept_scales *scales; /* one per output, once anything is encoded */
+    size_t cores;            /* likewise set then */
 } ldr_fill;
 
 /* Free it after a failure too. `ring_bytes` is as in ldr_pipeline_options. */
@@ -32,6 +40,9 @@ ldr_status ldr_fill_run(ldr_fill *fill, const ldr_request *requests, size_t coun
                         ldr_progress *progress, ldr_error *error);
 /* Counts an overflow of `what`, and fails or warns as the settings say. */
 ldr_status ldr_fill_overflowed(ldr_fill *fill, const char *what, ldr_dtype dtype, ldr_error *error);
+/* The same, but of an output that is encoded, a request means bytes of its matrix of fp32. */
+ldr_status ldr_fill_values(ldr_fill *fill, const ldr_request *requests, size_t count,
+                           ldr_progress *progress, ldr_error *error);
 void ldr_fill_free(ldr_fill *fill);
 
 #endif

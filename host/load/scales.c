@@ -98,6 +98,19 @@ static ldr_status read_scales(waves *all, ldr_progress *progress, ldr_error *err
     return LDR_OK;
 }
 
+/* Transfers of zeros have no position, and go last. */
+static void sort_reads(ldr_transfers *transfers) {
+    ldr_transfers reads = *transfers;
+    for (size_t i = reads.count; i-- > 0;) {
+        ldr_transfer transfer = reads.items[i];
+        if (transfer.source)
+            continue;
+        reads.items[i] = reads.items[--reads.count];
+        reads.items[reads.count] = transfer;
+    }
+    ldr_sort_by_position(&reads);
+}
+
 /* Cuts what is too large, and allocates for the largest wave. */
 static ldr_status prepare(waves *all, ldr_transfers *transfers, size_t wave_bytes,
                           ldr_error *error) {
@@ -111,7 +124,7 @@ static ldr_status prepare(waves *all, ldr_transfers *transfers, size_t wave_byte
     }
     if (all->capacity == 0)
         return LDR_OK;
-    ldr_sort_by_position(transfers);
+    sort_reads(transfers);
     all->memory = (ldr_target){.bytes = LDR_MIN(total, wave_bytes), .device = LDR_HOST};
     all->memory.data = malloc(all->memory.bytes);
     all->windows = malloc(all->capacity * sizeof *all->windows);

@@ -4,6 +4,7 @@
 
 #include "host/base/arena.h"
 #include "host/base/dtype.h"
+#include "kernels/encode.h"
 
 #include <jansson.h>
 
@@ -47,6 +48,8 @@ typedef struct ldr_settings {
     ldr_layout layout;
     const char *layout_file; /* in place of `layout`; or NULL */
     ldr_dtype dtype;         /* NONE for auto */
+    bool dequantize;
+    ldr_encoder quantize;
     const char *lora;
     bool allow_unused, allow_overflow;
     const char *const *roots;
@@ -90,6 +93,11 @@ typedef struct ldr_settings {
 
     ldr_warnings warnings;
 } ldr_settings;
+
+/* Whether packed weights become floats, if only to be quantised again. */
+static inline bool ldr_decodes(const ldr_settings *settings) {
+    return settings->dequantize || settings->quantize;
+}
 
 /* Checks the options against each other and reads the launcher's variables. NULL options give the
  * defaults. All that the settings point to is in `arena`. Warnings of the configuration are

@@ -23,6 +23,13 @@ static const ldr_choice dtypes[] = {{"auto", LDR_DTYPE_NONE}, {"fp32", LDR_F32},
                                     {"bf16", LDR_BF16},       {"bfloat16", LDR_BF16},
                                     {"bfloat", LDR_BF16},     {0}};
 
+static const ldr_choice encoders[] = {{"none", LDR_ENCODER_NONE},
+                                      {"fp8", LDR_ENCODER_FP8_ROWS},
+                                      {"fp8-block", LDR_ENCODER_FP8_BLOCKS},
+                                      {"q8_0", LDR_ENCODER_Q8_0},
+                                      {"q4_0", LDR_ENCODER_Q4_0},
+                                      {0}};
+
 static const ldr_choice io_modes[] = {
     {"auto", LDR_IO_AUTO}, {"direct", LDR_IO_DIRECT}, {"buffered", LDR_IO_BUFFERED}, {0}};
 
@@ -47,6 +54,8 @@ const ldr_option ldr_option_table[] = {
     {"plugin_dir", PATHS(plugin_dirs, plugin_dir_count), .effect = LDR_EFFECT_CONFINEMENT},
     {OPTION(layout, CHOICE, CONTENT), .choices = layouts, OR_FILE(layout_file)},
     {OPTION(dtype, CHOICE, CONTENT), .choices = dtypes},
+    {OPTION(dequantize, SWITCH, CONTENT)},
+    {OPTION(quantize, CHOICE, CONTENT), .choices = encoders},
     {OPTION(lora, PATH, CONTENT)},
     {OPTION(allow_unused, SWITCH, METHOD)},
     {OPTION(allow_overflow, SWITCH, METHOD)},

@@ -4,6 +4,7 @@
 #include "host/base/text.h"
 #include "host/json/info.h"
 #include "host/placement/modules.h"
+#include "host/plan/quantised.h"
 
 #include <stdlib.h>
 
@@ -27,6 +28,7 @@ typedef struct parameter {
     int stage;
     bool trainable;
     const ldr_weight *weight; /* from which its modules are derived; else NULL */
+    uint64_t packed_bytes;    /* 0 if its dtype gives its size */
 } parameter;
 
 typedef struct table {
@@ -132,7 +134,7 @@ static ldr_status count_parameter(table *all, parameter counted, ldr_dtype dtype
     counted.per_device = ldr_divide_up(counted.per_device, all->zero3);
     LDR_TRY(count_in_rows(all, &counted, invent, &found, error));
     if (repeat) {
-        counted.elements = 0;
+        counted.elements = counted.packed_bytes = 0;
         if (counted.stage == 0)
             counted.per_device = 0;
     }
@@ -140,7 +142,9 @@ static ldr_status count_parameter(table *all, parameter counted, ldr_dtype dtype
         count_in(&all->other, &counted);
     count_in(&all->total, &counted);
     const ldr_dtype_info *type = ldr_dtype_of(dtype);
-    all->bytes += counted.elements / type->block_elements * type->block_bytes;
+    all->bytes += counted.packed_bytes
+                      ? counted.packed_bytes
+                      : counted.elements / type->block_elements * type->block_bytes;
     if (all->bytes > LDR_MAX_BYTES)
         return ldr_fail(error, LDR_ERROR_MODEL, "the model is larger than any memory");
     return LDR_OK;
@@ -198,11 +202,14 @@ static ldr_status count_tensor(table *all, const ldr_binding *binding,
                          tensor_elements(tensor, (ldr_position){0, settings->tp, settings->ep}),
                          ldr_weight_stage(schema, weight, settings->pp),
                          binding->adapter ? trained && !copied : !frozen,
-                         weight};
+                         weight,
+                         0};
+    counted.packed_bytes = ldr_quantised_bytes(binding, settings, tensor, counted.elements);
     ldr_dtype dtype = settings->dtype ? settings->dtype : origin->dtype;
     LDR_TRY(count_parameter(all, counted, dtype, schema->tied && weight == schema->head, invent,
                             error));
     counted.trainable = true;
+    counted.packed_bytes = 0;
     if (copied)
         LDR_TRY(count_parameter(all, counted, dtype, false, invent, error));
     return binding->adapter ? count_factors(all, binding, tensor, counted, invent, error) : LDR_OK;
@@ -227,7 +234,7 @@ static ldr_status count_raw(table *all, const ldr_bound_outputs *bound, ldr_erro
         const char *key = ldr_arena_format(&all->arena, "%p", (const void *)stored->pieces);
         bool repeat = key && stored->piece_count > 0 && ldr_map_get(&seen, key, 0);
         parameter counted = {
-            output->name, elements_of(stored), elements_of(stored), 0, !stored->frozen, NULL};
+            output->name, elements_of(stored), elements_of(stored), 0, !stored->frozen, NULL, 0};
         status = key && ldr_map_put(&seen, key, 0, stored)
                      ? count_parameter(all, counted, output->dtype, repeat, true, error)
                      : ldr_out_of_memory(error);

@@ -184,6 +184,9 @@ static ldr_status list_unused(const matcher *match, const ldr_warnings *warnings
             continue;
         const ldr_skip *skip;
         LDR_TRY(find_skip(&binding->schema, name, &skip, error));
+        if (!skip &&
+            ldr_is_filler_bias(binding->checkpoint, &binding->checkpoint->tensors.items[i]))
+            continue;
         if (!skip && !LDR_PUSH(&match->mismatch->unused, name))
             return ldr_out_of_memory(error);
         if (skip && skip->what && !warned[skip - LDR_ROWS(ldr_skip, skipped)]) {

@@ -69,6 +69,10 @@ static void assume_weights(ldr_binding *binding) {
 static ldr_status find_weights(ldr_binding *binding, const ldr_settings *settings,
                                const ldr_warnings *warnings, ldr_error *error) {
     if (!binding->checkpoint->format) {
+        if (binding->quantised && !ldr_decodes(settings))
+            ldr_warn(
+                warnings,
+                "only the weights show which of them are quantised, so all are counted as decoded");
         assume_weights(binding);
         return LDR_OK;
     }
@@ -93,20 +97,8 @@ static void type_zeros(ldr_binding *binding) {
     }
 }
 
-static ldr_status refuse_quantised(const ldr_checkpoint *checkpoint, ldr_error *error) {
-    const json_t *quantisation = json_object_get(checkpoint->config, "quantization_config");
-    if (!quantisation || json_is_null(quantisation))
-        return LDR_OK;
-    const char *method = json_string_value(json_object_get(quantisation, "quant_method"));
-    return ldr_fail(error, LDR_ERROR_MODEL,
-                    "%s is quantised (%s), and quantised weights load only as stored. Use --layout "
-                    "raw, or the unquantised model",
-                    checkpoint->path, method ? method : "it has a quantization_config");
-}
-
 static ldr_status bind_weights(ldr_binding *binding, const ldr_settings *settings,
                                const ldr_warnings *warnings, ldr_error *error) {
-    LDR_TRY(refuse_quantised(binding->checkpoint, error));
     LDR_TRY(follow_vocabulary(binding, error));
     LDR_TRY(find_weights(binding, settings, warnings, error));
     if (binding->adapter)
@@ -116,17 +108,36 @@ static ldr_status bind_weights(ldr_binding *binding, const ldr_settings *setting
     return LDR_OK;
 }
 
+/* The raw layout takes any encoding as stored, so a fault is held back in `fault` until the layout
+ * is known. */
+static ldr_status unpack(ldr_binding *binding, const ldr_settings *settings, ldr_error *fault,
+                         ldr_error *error) {
+    fault->status =
+        ldr_is_quantised(binding->stored, &binding->unpacked, &binding->quantised, fault);
+    bool wanted =
+        ldr_decodes(settings) || (binding->quantised && settings->layout != LDR_LAYOUT_RAW);
+    if (fault->status == LDR_OK && wanted)
+        fault->status = ldr_unpack(binding->stored, &binding->unpacked, fault);
+    if (fault->status == LDR_OK && wanted)
+        binding->checkpoint = &binding->unpacked.view;
+    binding->quantised |= fault->status != LDR_OK;
+    if (fault->status == LDR_OK || (fault->status == LDR_ERROR_MODEL && !ldr_decodes(settings)))
+        return LDR_OK;
+    return ldr_fail(error, fault->status, "%s", fault->message);
+}
+
 ldr_status ldr_bind(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter,
                     ldr_registry *registry, const ldr_known_plugin *named,
                     const ldr_settings *settings, const ldr_warnings *warnings,
                     ldr_binding *binding, ldr_error *error) {
-    *binding = (ldr_binding){.checkpoint = checkpoint, .adapter = adapter};
+    *binding = (ldr_binding){.stored = checkpoint, .checkpoint = checkpoint, .adapter = adapter};
+    ldr_error why;
+    LDR_TRY(unpack(binding, settings, &why, error));
     const ldr_known_family *family;
     LDR_TRY(ldr_claim(binding, registry, named, settings, warnings, &family, error));
     if (!family)
         return LDR_OK;
-    ldr_error why;
-    ldr_status status = ldr_bind_family(binding, family, NULL, &why);
+    ldr_status status = why.status ? why.status : ldr_bind_family(binding, family, NULL, &why);
     if (status == LDR_OK)
         status = bind_weights(binding, settings, warnings, &why);
     else
@@ -148,5 +159,6 @@ void ldr_binding_free(ldr_binding *binding) {
     ldr_schema_free(&binding->schema);
     ldr_names_free(&binding->stored_names);
     json_decref(binding->probes);
+    ldr_unpacked_free(&binding->unpacked);
     ldr_arena_free(&binding->arena);
 }

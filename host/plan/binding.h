@@ -7,6 +7,7 @@
 #include "host/layout/slice.h"
 #include "host/plan/names.h"
 #include "host/plugin/registry.h"
+#include "host/quant/unpack.h"
 
 /* A rectangle of a weight's sheet in one stored tensor. */
 typedef struct ldr_stored_slice {
@@ -34,7 +35,10 @@ typedef struct ldr_origin {
 
 typedef struct ldr_binding {
     ldr_arena arena;
-    const ldr_checkpoint *checkpoint;
+    /* Weights are bound in `checkpoint`. That is `stored`, or the view of it in `unpacked`. */
+    const ldr_checkpoint *stored, *checkpoint;
+    bool quantised;
+    ldr_unpacked unpacked;
     const ldr_adapter *adapter;     /* may be NULL */
     const ldr_known_plugin *plugin; /* NULL if no family is known, and then the rest is empty */
     /* The one that was stated, or else the default. In raw, a family only describes the model. */

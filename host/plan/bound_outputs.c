@@ -4,6 +4,8 @@
 #include "host/layout/record.h"
 #include "host/model/description.h"
 #include "host/plan/chosen_layout.h"
+#include "host/plan/quantised.h"
+#include "host/quant/uncast.h"
 
 enum { MAX_OUTPUTS = 1 << 22 };
 
@@ -22,8 +24,8 @@ static ldr_status reserve(ldr_bound_outputs *bound, size_t count, ldr_error *err
     return bound->outputs.items && bound->made_of ? LDR_OK : ldr_out_of_memory(error);
 }
 
-static ldr_status add_output(ldr_bound_outputs *bound, ldr_output output, ldr_output_source made_of,
-                             ldr_error *error) {
+ldr_status ldr_add_output(ldr_bound_outputs *bound, ldr_output output, ldr_output_source made_of,
+                          ldr_error *error) {
     if (!output.name || !output.shape)
         return ldr_out_of_memory(error);
     bool fits = ldr_shape_bytes(output.dtype, output.shape, output.ndim, &output.bytes);
@@ -40,13 +42,18 @@ static ldr_status add_output(ldr_bound_outputs *bound, ldr_output output, ldr_ou
 static ldr_status list_raw(ldr_bound_outputs *bound, const ldr_settings *settings,
                            ldr_error *error) {
     static const int64_t no_axes[1];
-    const ldr_checkpoint *checkpoint = bound->binding->checkpoint;
+    const ldr_binding *binding = bound->binding;
+    const ldr_checkpoint *checkpoint = settings->dequantize ? binding->checkpoint : binding->stored;
+    bool *uncast = LDR_NEW(&bound->arena, bool, checkpoint->tensors.count);
+    if (!uncast || (settings->dtype && !settings->dequantize &&
+                    !ldr_find_uncast(checkpoint, binding->quantised, uncast)))
+        return ldr_out_of_memory(error);
     LDR_TRY(reserve(bound, checkpoint->tensors.count, error));
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
         const ldr_stored *stored = &checkpoint->tensors.items[i];
         ldr_output output = {
             .name = stored->name,
-            .dtype = cast(stored->dtype, settings->dtype),
+            .dtype = uncast[i] ? stored->dtype : cast(stored->dtype, settings->dtype),
             .ndim = stored->ndim,
             .shape = stored->ndim ? stored->shape : no_axes,
             .rank = LDR_MAX(settings->rank, 0),
@@ -57,7 +64,7 @@ static ldr_status list_raw(ldr_bound_outputs *bound, const ldr_settings *setting
         /* Shards repeat each name, so they count as positions in a list. */
         if (checkpoint->shard_count > 1)
             output.name = ldr_arena_format(&bound->arena, "%d.%s", stored->shard, stored->name);
-        LDR_TRY(add_output(bound, output, (ldr_output_source){.stored = stored}, error));
+        LDR_TRY(ldr_add_output(bound, output, (ldr_output_source){.stored = stored}, error));
     }
     /* Beside names that it does not describe, a configuration would keep an export from loading. */
     ldr_layout stored_layout = checkpoint->exported.layout;
@@ -134,7 +141,8 @@ static ldr_status list_rank(ldr_bound_outputs *bound, const ldr_layout_tensors *
         LDR_TRY(choose_dtype(binding, tensor, settings->dtype, &output.dtype, error));
         if (weight == schema->embedding)
             embedding = bound->outputs.count;
-        LDR_TRY(add_output(bound, output, (ldr_output_source){tensor, position, NULL}, error));
+        LDR_TRY(ldr_add_tensor(bound, settings, layout, output,
+                               (ldr_output_source){.tensor = tensor, .position = position}, error));
     }
     return LDR_OK;
 }
@@ -142,7 +150,10 @@ static ldr_status list_rank(ldr_bound_outputs *bound, const ldr_layout_tensors *
 /* `rank` is -1 for all of them. */
 static ldr_status list_ranks(ldr_bound_outputs *bound, const ldr_layout_tensors *layout,
                              const ldr_settings *settings, int rank, ldr_error *error) {
-    LDR_TRY(reserve(bound, layout->count * (rank < 0 ? (size_t)settings->tp : 1), error));
+    size_t count = 0;
+    for (size_t i = 0; i < layout->count; i++)
+        count += ldr_outputs_per_tensor(bound->binding, settings, &layout->items[i]);
+    LDR_TRY(reserve(bound, count * (rank < 0 ? (size_t)settings->tp : 1), error));
     bound->outputs.rank = rank;
     if (rank >= 0)
         return list_rank(bound, layout, settings, rank, error);
@@ -179,7 +190,8 @@ static ldr_status separate(ldr_bound_outputs *bound, ldr_layout_tensors *layout,
 }
 
 static ldr_status list_layout(ldr_bound_outputs *bound, const ldr_settings *settings,
-                              ldr_registry *registry, ldr_error *error) {
+                              ldr_registry *registry, const ldr_warnings *warnings,
+                              ldr_error *error) {
     const ldr_binding *binding = bound->binding;
     ldr_outputs *outputs = &bound->outputs;
     outputs->plugin = binding->plugin->name;
@@ -188,6 +200,7 @@ static ldr_status list_layout(ldr_bound_outputs *bound, const ldr_settings *sett
     LDR_TRY(ldr_hf_config(&binding->schema, bound->dtype, binding->tied, &outputs->config, error));
     ldr_layout_tensors layout;
     LDR_TRY(ldr_chosen_layout(binding, settings, registry, &bound->arena, &layout, error));
+    LDR_TRY(ldr_state_quantisation(bound, settings, &layout, warnings, error));
     outputs->rules = ldr_layout_record(binding->plugin->major, &layout, &binding->hf);
     if (!outputs->rules)
         return ldr_out_of_memory(error);
@@ -197,7 +210,8 @@ static ldr_status list_layout(ldr_bound_outputs *bound, const ldr_settings *sett
 }
 
 ldr_status ldr_bind_outputs(const ldr_binding *binding, const ldr_settings *settings,
-                            ldr_registry *registry, ldr_bound_outputs *bound, ldr_error *error) {
+                            ldr_registry *registry, const ldr_warnings *warnings,
+                            ldr_bound_outputs *bound, ldr_error *error) {
     *bound = (ldr_bound_outputs){
         .binding = binding,
         .outputs = {.layout = binding->layout,
@@ -207,13 +221,15 @@ ldr_status ldr_bind_outputs(const ldr_binding *binding, const ldr_settings *sett
                     .rank = settings->rank},
         .dtype = binding->complete ? model_dtype(binding, settings->dtype) : LDR_DTYPE_NONE,
     };
-    return binding->layout == LDR_LAYOUT_RAW ? list_raw(bound, settings, error)
-                                             : list_layout(bound, settings, registry, error);
+    return binding->layout == LDR_LAYOUT_RAW
+               ? list_raw(bound, settings, error)
+               : list_layout(bound, settings, registry, warnings, error);
 }
 
 void ldr_bound_outputs_free(ldr_bound_outputs *bound) {
     json_decref(bound->outputs.config);
     json_decref(bound->outputs.probes);
     json_decref(bound->outputs.rules);
+    ldr_map_free(&bound->made);
     ldr_arena_free(&bound->arena);
 }

@@ -79,7 +79,8 @@ static ldr_status try_registry(ldr_binding *binding, ldr_registry *registry,
 }
 
 static bool needs_a_family(const ldr_settings *settings) {
-    return settings->plugin || settings->lora || settings->tp * settings->pp > 1;
+    return settings->plugin || settings->lora || settings->quantize ||
+           settings->tp * settings->pp > 1;
 }
 
 static ldr_layout stated_layout(const ldr_settings *settings) {
@@ -87,13 +88,16 @@ static ldr_layout stated_layout(const ldr_settings *settings) {
 }
 
 /* Where none is stated, a model loads as it did before its family was known. */
-static ldr_layout choose_layout(const ldr_checkpoint *checkpoint, const ldr_known_family *family,
+static ldr_layout choose_layout(const ldr_binding *binding, const ldr_known_family *family,
                                 const ldr_settings *settings) {
+    const ldr_checkpoint *checkpoint = binding->checkpoint;
     ldr_layout layout = stated_layout(settings), exported = checkpoint->exported.layout;
+    ldr_layout usual = binding->quantised ? LDR_LAYOUT_HF : LDR_LAYOUT_FUSED;
     if (layout == LDR_LAYOUT_UNSET)
-        layout = family->is_1_0                ? LDR_LAYOUT_FUSED
+        layout = ldr_decodes(settings)         ? LDR_LAYOUT_HF
+                 : family->is_1_0              ? usual
                  : checkpoint->exported.plugin ? exported
-                 : needs_a_family(settings)    ? LDR_LAYOUT_FUSED
+                 : needs_a_family(settings)    ? usual
                  : checkpoint->format          ? LDR_LAYOUT_RAW
                                                : LDR_LAYOUT_HF;
     return layout != LDR_LAYOUT_RAW && settings->format == LDR_FORMAT_PADDLE ? LDR_LAYOUT_PARTS
@@ -146,6 +150,10 @@ static ldr_status check_raw(const ldr_checkpoint *checkpoint, const ldr_settings
         return ldr_fail(
             error, LDR_ERROR_MODEL,
             "an adapter cannot be merged in the raw layout. Use the fused or hf layout");
+    if (settings->quantize)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "the raw layout does not know which weights are linear, so it cannot "
+                        "quantise them. Use the hf layout");
     if (!checkpoint->format)
         return ldr_fail(error, LDR_ERROR_NOT_FOUND,
                         "the weights are missing from %s, and the raw layout needs them",
@@ -175,7 +183,7 @@ ldr_status ldr_claim(ldr_binding *binding, ldr_registry *registry, const ldr_kno
                   : try_registry(binding, registry, settings, warnings, family, error));
     if (!*family)
         return unclaimed(checkpoint, registry, named, settings, warnings, error);
-    binding->layout = choose_layout(checkpoint, *family, settings);
+    binding->layout = choose_layout(binding, *family, settings);
     if (indexed != LDR_OK && binding->layout != LDR_LAYOUT_RAW)
         return ldr_fail(error, indexed, "%s: %s", checkpoint->path, collision.message);
     return LDR_OK;

@@ -1,6 +1,7 @@
 #include "host/plan/compile.h"
 
 #include "host/base/checked.h"
+#include "host/plan/components.h"
 #include "host/plan/coverage.h"
 
 /* The tensor that is being compiled, and the weight's sheet of it that is being filled. */
@@ -227,6 +228,11 @@ ldr_status ldr_compile_output(const ldr_bound_outputs *bound, size_t output,
     ldr_dtype dtype = bound->outputs.items[output].dtype;
     if (made_of->stored)
         return ldr_compile_stored(made_of->stored, dtype, false, target, transfers, error);
+    if (made_of->component)
+        return ldr_compile_component(bound, output, target, transfers, error);
+    if (made_of->encoded)
+        return ldr_compile_tensor(bound->binding, made_of->tensor, made_of->encoded->position,
+                                  LDR_F32, factors, target, transfers, error);
     return ldr_compile_tensor(bound->binding, made_of->tensor, made_of->position, dtype, factors,
                               target, transfers, error);
 }

@@ -19,6 +19,7 @@ ldr_status ldr_compile_tensor(const ldr_binding *binding, const ldr_layout_tenso
                               size_t target, ldr_transfers *transfers, ldr_error *error);
 ldr_status ldr_compile_stored(const ldr_stored *stored, ldr_dtype dtype, bool transposed,
                               size_t target, ldr_transfers *transfers, ldr_error *error);
+/* For an output that is encoded, these give its matrix of fp32. */
 ldr_status ldr_compile_output(const ldr_bound_outputs *bound, size_t output,
                               const ldr_factors *factors, size_t target, ldr_transfers *transfers,
                               ldr_error *error);

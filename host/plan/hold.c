@@ -28,10 +28,11 @@ static ldr_status check_stored(const ldr_layout_tensor *tensor, const ldr_stored
                         stored->file, stored->name);
     if (!ldr_dtype_castable(stored->dtype) &&
         (!(row->flags & LDR_WEIGHT_NEVER_CAST) || ldr_dtype_of(stored->dtype)->block_elements > 1))
-        return ldr_fail(error, LDR_ERROR_MODEL,
-                        "%s: %s is stored as %s, where a float of 16 bits or more is expected. "
-                        "Quantised weights load only with --layout raw",
-                        stored->file, stored->name, ldr_dtype_of(stored->dtype)->name);
+        return ldr_fail(
+            error, LDR_ERROR_MODEL,
+            "%s: %s is stored as %s, where a float of 16 bits or more is expected. "
+            "No quantization_config says what it means; --layout raw loads it as stored",
+            stored->file, stored->name, ldr_dtype_of(stored->dtype)->name);
     if (ldr_has_shape(stored, tensor, position))
         return LDR_OK;
     ldr_error_set(error, LDR_ERROR_MODEL, "%s: %s has the shape %s, but the configuration gives %s",

@@ -137,18 +137,15 @@ static ldr_status find_matrices(const ldr_checkpoint *checkpoint, ldr_unpacked *
 }
 
 /* What is left of a packed matrix that no scheme took would pass for an ordinary tensor. */
-static ldr_status refuse_stray(const ldr_checkpoint *checkpoint, const ldr_stored *tensor,
-                               ldr_error *error) {
+static ldr_status refuse_stray(const ldr_stored *tensor, ldr_error *error) {
     static const char *const endings[] = {".qweight", ".weight_packed", ".weight_scale",
                                           ".weight_scale_inv", ".weight.absmax"};
     for (size_t i = 0; i < LDR_COUNT(endings); i++)
         if (ldr_ends_with(tensor->name, endings[i]))
             return ldr_fail(error, LDR_ERROR_MODEL,
-                            "%s: %s (%s) belongs to no weight that is quantised as %s says. Is a "
-                            "tensor missing, or the configuration another model's?",
-                            tensor->file, tensor->name, ldr_dtype_of(tensor->dtype)->name,
-                            checkpoint->config_path ? checkpoint->config_path
-                                                    : "the configuration");
+                            "%s: %s (%s) belongs to no weight that the model's quantization_config "
+                            "describes. Is a tensor missing, or the configuration?",
+                            tensor->file, tensor->name, ldr_dtype_of(tensor->dtype)->name);
     return LDR_OK;
 }
 
@@ -161,7 +158,7 @@ static ldr_status fill_view(const ldr_checkpoint *checkpoint, ldr_unpacked *unpa
         if (fates[i].values_of) {
             LDR_TRY(add_weight(&unpacked->view, fates[i].values_of, dtype, error));
         } else if (!fates[i].hidden) {
-            LDR_TRY(refuse_stray(checkpoint, tensor, error));
+            LDR_TRY(refuse_stray(tensor, error));
             LDR_TRY(ldr_stored_add(&unpacked->view, tensor, error));
         }
     }

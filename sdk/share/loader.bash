@@ -13,6 +13,7 @@ _loader() {
     --dtype) words="auto fp32 fp16 bf16" ;;
     --device) words="auto cpu cuda local" ;;
     --io) words="auto direct buffered" ;;
+    --quantize) words="none fp8 fp8-block q8_0 q4_0" ;;
     --checksums) words="auto all none" ;;
     --format) words="safetensors paddle" ;;
     --plugin) words=$("$program" plugins 2>/dev/null | sed -n 's/^\([a-z0-9][^ ]*\) .*/\1/p') ;;

@@ -8,6 +8,7 @@ local -A values=(
   --dtype '(auto fp32 fp16 bf16)'
   --device '(auto cpu cuda local)'
   --io '(auto direct buffered)'
+  --quantize '(none fp8 fp8-block q8_0 q4_0)'
   --checksums '(auto all none)'
   --format '(safetensors paddle)'
 )

@@ -111,7 +111,7 @@ START_TEST(shapes_and_dtypes_are_checked) {
          "[1, 4], but the configuration gives [2, 2]"},
         {{Q_PROJ ".weight", LDR_F32, 3, {2, 2, 1}, NULL}, "[2, 2, 1]"},
         {{Q_PROJ ".weight", LDR_F32, 1, {0}, NULL}, "ZeRO-3 placeholder"},
-        {{Q_PROJ ".weight", LDR_I8, 2, {2, 2}, NULL}, "Quantised"},
+        {{Q_PROJ ".weight", LDR_I8, 2, {2, 2}, NULL}, "No quantization_config"},
     };
     for (size_t i = 0; i < LDR_COUNT(cases); i++) {
         start_model();
@@ -129,7 +129,7 @@ START_TEST(a_bad_configuration_names_its_key) {
         {", \"tie_word_embeddings\": \"false\"", "where true or false is expected"},
         {", \"rope_theta\": NaN", "rope_theta is not a finite number"},
         {", \"num_key_value_heads\": 2", "1 heads cannot share 2"},
-        {", \"quantization_config\": {\"quant_method\": \"awq\"}", "quantised (awq)"},
+        {", \"quantization_config\": {\"quant_method\": \"awq\"}", "quantised with awq"},
     };
     for (size_t i = 0; i < LDR_COUNT(cases); i++) {
         start_model();

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NoReturn
@@ -90,6 +91,9 @@ class Tensor(Entry):
         )
 
     def _dlpack_layout(self) -> tuple[tuple[int, int, int], tuple[int, ...]]:
+        if self.dtype.startswith(("Q", "IQ", "MXFP4")) and self.nbytes:  # ggml's blocks, as bytes
+            rows = self.shape[:-1]
+            return _DLPACK_TYPES["U8"], (*rows, self.nbytes // math.prod(rows))
         dtype = _DLPACK_TYPES.get(self.dtype)
         if dtype is not None:
             lanes = dtype[2]
