@@ -1,6 +1,6 @@
 option(LOADER_FUZZ "Link the libFuzzer targets; needs clang" OFF)
 
-add_executable(fuzz-seeds seeds.c ../support/model.c ../support/pickles.c)
+add_executable(fuzz-seeds seeds.c quantised_seeds.c ../support/model.c ../support/pickles.c)
 target_link_libraries(fuzz-seeds PRIVATE loader_core)
 
 # Every build compiles the targets, so that they keep up with the code that they call.

@@ -20,6 +20,8 @@ static const struct {
     {"depth", {NULL, "-1", "1", NULL}},
     {"allow_unused", {NULL, "true", NULL, NULL}},
     {"context", {NULL, "100", NULL, NULL}},
+    {"dequantize", {NULL, "true", NULL, NULL}},
+    {"quantize", {NULL, "fp8", "q8_0", "q4_0"}},
     {"max_memory", {NULL, "0=1GiB", "0=2KiB,1=3KiB,cpu=1GiB", "0=600,1=600,2=600,3=600"}},
 };
 

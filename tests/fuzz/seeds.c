@@ -1,5 +1,6 @@
 /* Writes valid inputs for the fuzzers into the current folder: files in file/, and folders. */
 #include "host/base/error.h"
+#include "tests/fuzz/quantised_seeds.h"
 #include "tests/support/model.h"
 #include "tests/support/pickles.h"
 
@@ -76,6 +77,7 @@ int main(void) {
     model = (test_model){1, 4, 2, 1, 2, 6, 5, LDR_BF16, true, false, 1, 1};
     require(write_model("tied", &model) && write_model("adapted", &model));
     write_adapter();
+    require(write_quantised_seeds());
     require(mkdir("zero2", 0777) == 0 && mkdir("zero3", 0777) == 0 && mkdir("slices", 0777) == 0);
     save_zero("zero2", 2, 2, TORCH_LEGACY);
     save_zero("zero3", 3, 2, TORCH_LEGACY);
