@@ -15,7 +15,7 @@ if(NOT Python_FOUND OR NOT DLPACK_INCLUDE_DIR)
 endif()
 
 set(package ${PROJECT_BINARY_DIR}/python/weightloader)
-add_library(python_module MODULE native/call.c native/memory.c native/module.c)
+add_library(python_module MODULE native/call.c native/memory.c native/module.c native/slices.c)
 target_include_directories(python_module SYSTEM PRIVATE ${Python_INCLUDE_DIRS} ${DLPACK_INCLUDE_DIR})
 target_compile_definitions(python_module PRIVATE Py_LIMITED_API=0x030A0000)
 target_link_libraries(python_module PRIVATE loader Threads::Threads)
@@ -25,8 +25,15 @@ set_target_properties(python_module PROPERTIES PREFIX "" OUTPUT_NAME _native SUF
 
 file(MAKE_DIRECTORY ${package})
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/weightloader
-     weightloader/*.py* weightloader/py.typed weightloader/torch)
+     weightloader/*.py* weightloader/py.typed weightloader/torch weightloader/vllm)
 foreach(entry ${entries})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/weightloader/${entry} ${package}/${entry} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ${PROJECT_BINARY_DIR}/bin ${package}/bin SYMBOLIC)
+
+# With this, vLLM finds the plugin there too. A wheel's entry points are in pyproject.toml.
+set(metadata ${package}-${PROJECT_VERSION}.dist-info)
+file(WRITE ${metadata}/METADATA
+     "Metadata-Version: 2.1\nName: weightloader\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${metadata}/entry_points.txt
+     "[vllm.general_plugins]\nweightloader = weightloader.vllm:register\n")

@@ -212,6 +212,38 @@ static PyObject *native_load_into(PyObject *module, PyObject *arguments) {
     return result;
 }
 
+static int to_tensors(PyObject *capsule, void *tensors) {
+    const ldr_weights *weights = owner_object(capsule, release_weights);
+    ldr_model *model = NULL;
+    PyErr_Clear();
+    if (!weights && !to_model(capsule, &model))
+        return false;
+    *(const ldr_tensors **)tensors =
+        weights ? ldr_weights_tensors(weights) : ldr_model_tensors(model);
+    return true;
+}
+
+static PyObject *native_load_slices(PyObject *module, PyObject *arguments) {
+    (void)module;
+    const ldr_tensors *tensors;
+    ldr_options *options;
+    PyObject *rows;
+    if (!PyArg_ParseTuple(arguments, "O&O&S", to_tensors, &tensors, to_options, &options, &rows))
+        return NULL;
+    size_t count;
+    ldr_slice_copy *slices =
+        parse_slices(tensors, PyBytes_AsString(rows), (size_t)PyBytes_Size(rows), &count);
+    if (!slices)
+        return NULL;
+    ldr_info *report = NULL;
+    library_call call;
+    call_begin(&call, Py_None);
+    ldr_status status = ldr_load_slices(tensors, options, slices, count, sizeof *slices,
+                                        call_progress, &call, &report, &call.error);
+    free(slices);
+    return finish_report(&call, status, report);
+}
+
 static PyMethodDef methods[] = {
     {"version", native_version, METH_NOARGS, NULL},
     {"options", native_options, METH_NOARGS, NULL},
@@ -223,6 +255,8 @@ static PyMethodDef methods[] = {
     {"load", native_load, METH_VARARGS, NULL},
     {"attach", native_attach, METH_VARARGS, NULL},
     {"load_into", native_load_into, METH_VARARGS, NULL},
+    {"load_slices", native_load_slices, METH_VARARGS, NULL},
+    {"prefer_huge_pages", native_prefer_huge_pages, METH_VARARGS, NULL},
     {"adopt", native_adopt, METH_O, NULL},
     {"to_dlpack", native_to_dlpack, METH_VARARGS, NULL},
     {NULL, NULL, 0, NULL},

@@ -18,6 +18,13 @@ void *owner_object(PyObject *capsule, void (*release)(void *object));
 PyObject *native_adopt(PyObject *module, PyObject *capsule);
 PyObject *native_to_dlpack(PyObject *module, PyObject *arguments);
 
+/* ---- slices.c ---- */
+
+/* The slices point into `rows`; the caller frees them. NULL, with an exception, on failure. */
+ldr_slice_copy *parse_slices(const ldr_tensors *tensors, const char *rows, size_t size,
+                             size_t *count);
+PyObject *native_prefer_huge_pages(PyObject *module, PyObject *arguments);
+
 /* ---- call.c ---- */
 
 /* One library call, during which other Python threads run. */

@@ -19,7 +19,8 @@ from ._errors import (
     ReplicaError,
     UsageError,
 )
-from ._tensors import Tensor, Weights
+from ._stored import list_tensors
+from ._tensors import Entry, Tensor, Weights
 
 __version__: str = _native.version()
 
@@ -27,6 +28,7 @@ __all__ = [
     "CancelledError",
     "DeniedError",
     "DeviceError",
+    "Entry",
     "InputOutputError",
     "LoaderError",
     "LoaderWarning",
@@ -37,6 +39,7 @@ __all__ = [
     "Tensor",
     "UsageError",
     "Weights",
+    "list_tensors",
     "load",
     "plan",
     "summary",

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -19,6 +20,15 @@ class Target:
     model: Model
     entry: Entry
     memory: torch.Tensor  #: a vector of the entry's bytes, on the host or a CUDA device
+
+
+@cache
+def torch_dtype(name: str) -> torch.dtype | None:
+    """From safetensors' spelling."""
+    special = {"BF16": "bfloat16", "BOOL": "bool", "F8_E4M3": "float8_e4m3fn"}
+    special["F8_E8M0"] = "float8_e8m0fnu"
+    kinds = {"F": "float", "I": "int", "U": "uint", "C": "complex"}
+    return getattr(torch, special.get(name) or kinds.get(name[0], "") + name[1:].lower(), None)
 
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:

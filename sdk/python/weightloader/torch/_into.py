@@ -13,7 +13,7 @@ from .._errors import ModelError, UsageError, emit_warnings
 from .._model import Model, Progress
 from .._options import Options, PathLike, Report
 from .._tensors import Entry
-from ._fill import Target, bytes_of, fill, merged
+from ._fill import Target, bytes_of, fill, merged, torch_dtype
 from ._names import Slot, pair, pair_module
 from ._replicas import Replicas, open_directly
 
@@ -75,7 +75,7 @@ class _Filling:
     def _entry_as(self, name: str, dtype: torch.dtype) -> tuple[Model, Entry]:
         """A model has one dtype setting, so it is opened once more for each cast."""
         model, entry = self.model, self.entries[name]
-        if _torch_dtype(entry.dtype) != dtype and dtype in _CASTS:
+        if torch_dtype(entry.dtype) != dtype and dtype in _CASTS:
             if dtype not in self._casts:
                 options = Options(self._options, self._tp_group)
                 try:
@@ -86,7 +86,7 @@ class _Filling:
                 self._casts[dtype] = cast, _by_name(cast)
             model, entries = self._casts[dtype]
             entry = entries[name]
-        if _torch_dtype(entry.dtype) != dtype:
+        if torch_dtype(entry.dtype) != dtype:
             raise ModelError(
                 f"{name} is {entry.dtype} in {self._path} and {dtype} in the module; only floats "
                 "are cast, and only to float16, bfloat16 or float32"
@@ -96,14 +96,6 @@ class _Filling:
 
 def _by_name(model: Model) -> dict[str, Entry]:
     return {entry.name: entry for entry in model.entries}
-
-
-def _torch_dtype(name: str) -> torch.dtype | None:
-    """From safetensors' spelling."""
-    special = {"BF16": "bfloat16", "BOOL": "bool", "F8_E4M3": "float8_e4m3fn"}
-    special["F8_E8M0"] = "float8_e8m0fnu"
-    kinds = {"F": "float", "I": "int", "U": "uint", "C": "complex"}
-    return getattr(torch, special.get(name) or kinds.get(name[0], "") + name[1:].lower(), None)
 
 
 def load_into(
