@@ -8,13 +8,15 @@ FUZZ_SECONDS ?= 9
 DEMO_MODEL := hf://HuggingFaceTB/SmolLM2-135M-Instruct
 DEMO_SHAPE := layers=30 hidden=576 heads=9 kv_heads=3 head_dim=64 ffn=1536 vocab=49152 tied=1
 PEERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/loader/peers
+VLLM := $(dir $(PEERS))vllm
 CTEST := ctest --output-on-failure --no-tests=error --parallel $(JOBS)
 
 export LOADER_BUILD := $(abspath $(BUILD))
 export JOBS
 
 .PHONY: all demo test test-peers lint sanitize fuzz bench bench-peers gpu-bundle install clean \
-        soak test-packaging sanitize-threads help everything peers-environment vllm-environment
+        soak test-packaging sanitize-threads help everything peers-environment vllm-environment \
+        test-vllm bench-vllm
 .NOTPARALLEL:
 
 all: ## build the library, the plugins and build/bin/loader
@@ -32,6 +34,9 @@ test: everything ## run the C tests
 
 test-peers: everything peers-environment ## compare with PyTorch, transformers and others
 	"$(PEERS)/bin/python" -m pytest -q -rs --durations=10 tests/peers $(PYTEST_FLAGS)
+
+test-vllm: everything vllm-environment ## compare with a real vLLM; it needs micromamba
+	@[ ! -d "$(VLLM)" ] || "$(VLLM)/bin/python" -m pytest -q -rs tests/vllm $(PYTEST_FLAGS)
 
 test-packaging: everything peers-environment ## build and try the wheel from the last commit
 	"$(PEERS)/bin/python" -m pytest -q -rs --durations=10 tests/peers/slow_packaging.py $(PYTEST_FLAGS)
@@ -62,6 +67,9 @@ bench: everything peers-environment ## measure against a plain read of the same 
 
 bench-peers: everything peers-environment ## measure against other loaders
 	tests/bench/run-peers
+
+bench-vllm: everything vllm-environment ## measure a real vLLM's load_weights with each loader
+	@[ ! -d "$(VLLM)" ] || "$(VLLM)/bin/python" tests/bench/bench_vllm.py
 
 gpu-bundle: everything ## pack the GPU tests and benchmark for a machine with only a driver
 	tests/gpu/bundle

@@ -12,6 +12,7 @@ A page's samples run in order, in one folder, where `model` is a real model.
 
 A comment on the line above a fence changes that. `<!-- test: checkout -->` marks commands that
 build or install the checkout, which `make test-packaging` runs in a fresh clone.
+`<!-- test: vllm -->` marks the command that `make test-vllm` runs.
 `<!-- test: file PATH -->` writes the sample to that file.
 """
 
@@ -68,10 +69,10 @@ def write_file(path, text):
 
 
 def script_of(page):
-    """One shell script that runs every sample of the page but those for a checkout."""
+    """One shell script that runs every sample of the page but those that others run."""
     steps, python = [], []
     for sample in samples_of(page):
-        if sample.mark == "checkout":
+        if sample.mark in ("checkout", "vllm"):
             continue
         if sample.mark.startswith("file "):
             steps.append(write_file(sample.mark.removeprefix("file "), sample.text))

@@ -71,3 +71,16 @@ def load_models(jobs, timeout=1800):
         )
         assert finished.returncode == 0, finished.stdout[-8000:]
         return json.loads((Path(folder) / "results.json").read_text())
+
+
+def ours(job, **extra):
+    """The same job through the plugin, with `extra` as its configuration."""
+    arguments = {"load_format": "weightloader", "model_loader_extra_config": extra}
+    return job | {"args": job.get("args", {}) | arguments}
+
+
+def parameters(results, label):
+    """By rank."""
+    for result in results[label]:
+        assert "error" not in result, result["error"]
+    return [result["parameters"] for result in results[label]]

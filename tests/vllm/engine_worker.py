@@ -22,6 +22,8 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 
 # vLLM would start another Python to look at each architecture.
 registry._run_in_subprocess = lambda inspect: inspect()
+# As its own CPU worker does.
+torch.accelerator.empty_cache = lambda: None
 
 
 def split_of(job):
@@ -61,6 +63,12 @@ def marking_empty_memory():
         torch.use_deterministic_algorithms(False)
 
 
+@contextlib.contextmanager
+def using(config):
+    with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        yield
+
+
 def create(config):
     """The loader, and a model that it has yet to load."""
     loader = get_model_loader(config.load_config)
@@ -96,7 +104,7 @@ def run_job(job, config):
         module, name = job["call"].split(":")
         function = getattr(importlib.import_module(module), name)
     try:
-        with set_current_vllm_config(config), set_default_torch_dtype(config.model_config.dtype):
+        with using(config):
             return function(job, config)
     except Exception:
         return {"error": traceback.format_exc()}
@@ -111,18 +119,21 @@ def run_rank(rank, work, folder):
     (folder / f"{rank}.json").write_text(json.dumps(results))
 
 
-def run_split(work, count, folder):
-    folder.mkdir()
-    fork = multiprocessing.get_context("fork")
-    ranks = [fork.Process(target=run_rank, args=(rank, work, folder)) for rank in range(count)]
+def run_to_the_end(ranks):
     for process in ranks:
         process.start()
     while running := [process for process in ranks if process.exitcode != 0]:
         if any(process.exitcode for process in running):
             for process in running:
                 process.kill()
-            sys.exit(f"a rank failed; the jobs were {list(work)}")
+            sys.exit("a rank failed")
         multiprocessing.connection.wait([process.sentinel for process in running])
+
+
+def run_split(work, count, folder):
+    folder.mkdir()
+    fork = multiprocessing.get_context("fork")
+    run_to_the_end([fork.Process(target=run_rank, args=(i, work, folder)) for i in range(count)])
     by_rank = [json.loads((folder / f"{rank}.json").read_text()) for rank in range(count)]
     return {label: [results[label] for results in by_rank] for label in work}
 

@@ -1,0 +1,108 @@
+"""Tiny checkpoints that are packed, damaged or adapted."""
+
+import json
+import re
+
+import families
+import peft
+import torch
+from safetensors.torch import load_file, save_file
+
+GROUP = 32
+LINEAR = re.compile(r"(.*_proj)\.weight")
+SIZES = {"intermediate_size": 256}
+
+
+def rewrite(folder, change, **config):
+    path = folder / "model.safetensors"
+    save_file(change(load_file(path)), path, {"format": "pt"})
+    settings = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(settings | config))
+    return folder
+
+
+def without(family, name, folder):
+    def drop(tensors):
+        del tensors[name]
+        return tensors
+
+    return rewrite(families.write(family, folder), drop)
+
+
+def words(*shape):
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
+def gptq(outputs, inputs):
+    return {
+        "qweight": words(inputs // 8, outputs),
+        "qzeros": words(inputs // GROUP, outputs // 8),
+        "scales": torch.rand(inputs // GROUP, outputs).half(),
+        "g_idx": torch.arange(inputs, dtype=torch.int32) // GROUP,
+    }
+
+
+def awq(outputs, inputs):
+    return {
+        "qweight": words(inputs, outputs // 8),
+        "qzeros": words(inputs // GROUP, outputs // 8),
+        "scales": torch.rand(inputs // GROUP, outputs).half(),
+    }
+
+
+def int8(outputs, inputs):
+    return {
+        "weight": torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8),
+        "weight_scale": torch.rand(1),
+    }
+
+
+EIGHT_BITS = {"num_bits": 8, "type": "int", "symmetric": True}
+PACKINGS = {
+    "gptq": (gptq, {"bits": 4, "group_size": GROUP, "desc_act": False, "sym": True}),
+    "awq": (awq, {"bits": 4, "group_size": GROUP, "zero_point": True, "version": "gemm"}),
+    "compressed-tensors": (
+        int8,
+        {
+            "format": "int-quantized",
+            "ignore": ["lm_head"],
+            "config_groups": {
+                "group_0": {
+                    "targets": ["Linear"],
+                    "weights": EIGHT_BITS | {"strategy": "tensor"},
+                    "input_activations": EIGHT_BITS | {"strategy": "token", "dynamic": True},
+                }
+            },
+        },
+    ),
+}
+
+
+def packed(method, folder):
+    """A Qwen2 whose linear layers are random bits in that method's tensors."""
+    make, settings = PACKINGS[method]
+
+    def pack(tensors):
+        for match in [match for name in tensors if (match := LINEAR.fullmatch(name))]:
+            parts = make(*tensors.pop(match[0]).shape)
+            tensors |= {f"{match[1]}.{part}": tensor for part, tensor in parts.items()}
+        return tensors
+
+    families.write("qwen2", folder, **SIZES)
+    return rewrite(folder, pack, quantization_config={"quant_method": method, **settings})
+
+
+def adapted(family, folder):
+    """Gives a model, an adapter, and what peft makes of both. The factors are small multiples of
+    1/8, so that their products are exact and the order of a sum cannot matter."""
+    model = families.build(family)
+    model.save_pretrained(folder / "base")
+    config = peft.LoraConfig(r=4, target_modules="all-linear", fan_in_fan_out=family == "gpt2")
+    model = peft.get_peft_model(model.float(), config)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_" in name:
+                parameter.copy_(torch.randint(-2, 3, parameter.shape) / 8)
+    model.save_pretrained(folder / "adapter")
+    model.merge_and_unload().bfloat16().save_pretrained(folder / "merged")
+    return folder / "base", folder / "adapter", folder / "merged"
