@@ -35,10 +35,7 @@ static ldr_status look_into(ldr_writer *writer, const char *folder, holding *fou
     if (found->complete) {
         status = ldr_export_check_replaced(&checkpoint, NULL);
         found->whole = status == LDR_OK;
-    }
-    for (size_t i = 0; found->complete && i < checkpoint.tensors.count; i++) {
-        const ldr_stored *tensor = &checkpoint.tensors.items[i];
-        found->content += ldr_content_digest(tensor->name, tensor->shard, tensor->checksum);
+        found->content = ldr_set_digest(&checkpoint);
     }
     ldr_checkpoint_close(&checkpoint);
     ldr_files_close(&files);

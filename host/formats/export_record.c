@@ -302,12 +302,17 @@ ldr_status ldr_records_agree(const ldr_checkpoint *checkpoint, ldr_error *error)
     return LDR_OK;
 }
 
-ldr_status ldr_records_match_set(const ldr_checkpoint *checkpoint, ldr_error *error) {
-    uint64_t found = 0;
+uint64_t ldr_set_digest(const ldr_checkpoint *checkpoint) {
+    uint64_t sum = 0;
     for (size_t i = 0; i < checkpoint->tensors.count; i++) {
         const ldr_stored *tensor = &checkpoint->tensors.items[i];
-        found += ldr_content_digest(tensor->name, tensor->shard, tensor->checksum);
+        sum += ldr_content_digest(tensor->name, tensor->shard, tensor->checksum);
     }
+    return sum;
+}
+
+ldr_status ldr_records_match_set(const ldr_checkpoint *checkpoint, ldr_error *error) {
+    uint64_t found = ldr_set_digest(checkpoint);
     for (const ldr_record *record = checkpoint->exported.records; record; record = record->next) {
         if (!record->knows_set || record->set_digest == found)
             continue;
@@ -326,7 +331,8 @@ ldr_status ldr_records_check_headers(const ldr_checkpoint *checkpoint, ldr_error
         return LDR_OK;
     return ldr_fail(error, LDR_ERROR_MODEL,
                     "%s: the checksum of its header, which holds the configuration and the dtypes, "
-                    "does not match: the file is damaged, or was changed after the export",
+                    "does not match: the file is damaged, or was changed after the export. To load "
+                    "it as it is, give --checksums none",
                     checkpoint->exported.damaged_header);
 }
 

@@ -45,6 +45,7 @@ uint64_t ldr_keys_digest(const json_t *metadata);
 uint64_t ldr_dtype_digest(const char *name, ldr_dtype dtype);
 /* LDR_KEY_SET is the sum of this over the tensors of all files, but for replicas. */
 uint64_t ldr_content_digest(const char *name, int rank, uint64_t checksum);
+uint64_t ldr_set_digest(const ldr_checkpoint *checkpoint);
 
 /* What places one file in its set. */
 typedef struct ldr_record {
