@@ -126,6 +126,23 @@ static ldr_status unpack(ldr_binding *binding, const ldr_settings *settings, ldr
     return ldr_fail(error, fault->status, "%s", fault->message);
 }
 
+static ldr_status bind_wherever_stored(ldr_binding *binding, const ldr_settings *settings,
+                                       const ldr_warnings *warnings, ldr_error *error) {
+    ldr_status status = bind_weights(binding, settings, warnings, error);
+    if (status != LDR_ERROR_MODEL)
+        return status;
+    LDR_TRY(ldr_find_attribute(binding, error));
+    if (!binding->stored_names.attribute)
+        return status;
+    /* What the family asked about the stored tensors has other answers now. */
+    json_object_clear(json_object_get(binding->probes, "rows"));
+    json_object_del(binding->probes, "columns");
+    status = ldr_bind_family(binding, binding->tables.family, NULL, error);
+    if (status != LDR_OK)
+        binding->plugin = NULL;
+    return status == LDR_OK ? bind_weights(binding, settings, warnings, error) : status;
+}
+
 ldr_status ldr_bind(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter,
                     ldr_registry *registry, const ldr_known_plugin *named,
                     const ldr_settings *settings, const ldr_warnings *warnings,
@@ -139,7 +156,7 @@ ldr_status ldr_bind(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter
         return LDR_OK;
     ldr_status status = why.status ? why.status : ldr_bind_family(binding, family, NULL, &why);
     if (status == LDR_OK)
-        status = bind_weights(binding, settings, warnings, &why);
+        status = bind_wherever_stored(binding, settings, warnings, &why);
     else
         binding->plugin = NULL;
     if (status == LDR_ERROR_MODEL && binding->layout == LDR_LAYOUT_RAW) {

@@ -89,6 +89,8 @@ ldr_status ldr_bind_family(ldr_binding *binding, const ldr_known_family *family,
                            const json_t *overrides, ldr_error *error);
 /* The configuration and the stored names, as expressions see them. */
 ldr_scope ldr_binding_scope(ldr_binding *binding);
+/* After the family's names were not found: sets stored_names.attribute if they lie under one. */
+ldr_status ldr_find_attribute(ldr_binding *binding, ldr_error *error);
 /* Gives each delta of the adapter its tensor, where there is one. */
 ldr_status ldr_find_deltas(ldr_binding *binding, ldr_error *error);
 

@@ -39,13 +39,17 @@ ldr_status ldr_names_add(ldr_names *names, const char *name, int shard, const vo
 }
 
 const void *ldr_names_find(const ldr_names *names, const char *name, int shard) {
-    char plain[LDR_MAX_NAME_BYTES];
-    if (strlen(name) >= sizeof plain)
+    const char *attribute = names->attribute ? names->attribute : "", *base = names->base_prefix;
+    char whole[LDR_MAX_NAME_BYTES];
+    if (strlen(attribute) + strlen(name) >= sizeof whole)
         return NULL;
+    char *plain = stpcpy(whole, attribute);
     ldr_strip_wrappers(name, plain);
-    const void *entry = ldr_map_get(&names->entries, plain, shard);
-    if (!entry && names->base_prefix && ldr_starts_with(plain, names->base_prefix))
-        entry = ldr_map_get(&names->entries, plain + strlen(names->base_prefix), shard);
+    const void *entry = ldr_map_get(&names->entries, whole, shard);
+    if (!entry && base && ldr_starts_with(plain, base)) {
+        memmove(plain, plain + strlen(base), strlen(plain) - strlen(base) + 1);
+        entry = ldr_map_get(&names->entries, whole, shard);
+    }
     return entry;
 }
 

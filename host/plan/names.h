@@ -11,6 +11,7 @@ typedef struct ldr_names {
     ldr_arena arena;
     ldr_map entries;
     const char *base_prefix; /* may be NULL */
+    const char *attribute;   /* what precedes every name that is looked for; may be NULL */
 } ldr_names;
 
 /* Two names that differ only in wrappers are an error. */
