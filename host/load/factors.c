@@ -138,6 +138,20 @@ static ldr_status measure_gains(ldr_factor_store *store, size_t index, pass *run
     return LDR_OK;
 }
 
+static void mention_divergence(ldr_factor_store *store, const ldr_stored *stored,
+                               const float *values) {
+    bool finite = true;
+    for (size_t i = 0, count = store->warned ? 0 : elements_of(stored); i < count; i++)
+        finite &= isfinite(values[i]) != 0;
+    if (finite)
+        return;
+    store->warned = true;
+    ldr_warn(store->warnings,
+             "%s: %s holds NaN or infinity, and so will the merged weights. The training may have "
+             "diverged: try an earlier checkpoint of the adapter",
+             stored->file, stored->name);
+}
+
 static ldr_status load_wanted(ldr_factor_store *store, pass *run, ldr_error *error) {
     for (size_t i = 0; i < store->wanted.count; i++) {
         const ldr_lora_delta *lora = store->binding->deltas[store->wanted.items[i]].lora;
@@ -147,7 +161,10 @@ static ldr_status load_wanted(ldr_factor_store *store, pass *run, ldr_error *err
     }
     ldr_status status = finish_pass(run, error);
     for (size_t i = 0; status == LDR_OK && i < store->wanted.count; i++) {
-        if (!store->binding->deltas[store->wanted.items[i]].lora->magnitude)
+        const ldr_lora_delta *lora = store->binding->deltas[store->wanted.items[i]].lora;
+        mention_divergence(store, lora->a, store->factors[store->wanted.items[i]].inputs);
+        mention_divergence(store, lora->b, store->factors[store->wanted.items[i]].outputs);
+        if (!lora->magnitude)
             continue;
         ldr_arena scratch = {0};
         ldr_transfers weight = {0};

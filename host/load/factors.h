@@ -5,9 +5,11 @@
 #include "host/load/pipeline.h"
 #include "host/plan/compile.h"
 
-/* Zero it, and set the binding. */
+/* Zero it, and set the binding and the warnings. */
 typedef struct ldr_factor_store {
     const ldr_binding *binding;
+    const ldr_warnings *warnings;
+    bool warned;
     ldr_factors *factors;    /* one per delta */
     LDR_LIST(size_t) wanted; /* deltas that have their memory and are still to be read */
     ldr_arena arena;

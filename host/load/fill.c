@@ -15,7 +15,7 @@ ldr_status ldr_fill_init(ldr_fill *fill, const ldr_bound_outputs *bound,
     *fill = (ldr_fill){.bound = bound,
                        .settings = settings,
                        .warnings = warnings,
-                       .factors = {.binding = bound->binding}};
+                       .factors = {.binding = bound->binding, .warnings = warnings}};
     const ldr_checkpoint *checkpoint = bound->binding->checkpoint;
     LDR_TRY(ldr_checkpoint_need_weights(checkpoint, error));
     LDR_TRY(ldr_check_repeats(checkpoint, NULL, error));

@@ -3,6 +3,7 @@
 #include "tests/support/model.h"
 #include "tests/support/support.h"
 
+#include <math.h>
 #include <string.h>
 
 #define Q_PROJ "base_model.model.model.layers.0.self_attn.q_proj"
@@ -56,6 +57,18 @@ START_TEST(an_adapter_that_lacks_targeted_modules_is_mentioned) {
 }
 END_TEST
 
+START_TEST(a_diverged_adapter_is_mentioned_once) {
+    const float a[40] = {[39] = _i ? INFINITY : NAN};
+    write_small("m", 1, 1);
+    write_adapter("a", "[\"layers.0.self_attn.q_proj\"]", a);
+    /* A finite weight that becomes infinite is also an overflow. */
+    const char *said = stderr_of(_i, "loader export m --lora a --out out --tp 2 --dtype fp32");
+    assert_contains(said, "q_proj.lora_A.weight holds NaN or infinity");
+    ck_assert_ptr_null(strstr(strchr(said, '\n'), "holds NaN"));
+    assert_contains(stderr_of(1, "loader verify a/adapter_model.safetensors"), "lora_A");
+}
+END_TEST
+
 /* Copies a model, with `prefix` before each name, less the tensor `dropped` and with `added`. */
 static void write_renamed(const char *from, const char *to, const char *prefix, const char *dropped,
                           const char *added) {
@@ -77,6 +90,31 @@ static void write_renamed(const char *from, const char *to, const char *prefix, 
     ck_assert(write_safetensors(text_of("%s/model.safetensors", to), copies, count, 1));
     ldr_weights_free(weights);
 }
+
+START_TEST(a_model_loads_from_under_an_attribute) {
+    write_small("m", 1, 1);
+    write_renamed("m", "lightning", "model.", "", NULL);
+    assert_same_weights(load_on_host("m", "tp=2"), load_on_host("lightning", "tp=2"));
+    export_to("lightning", "", "out");
+    assert_same_weights(load_on_host("m", "layout=hf"), load_on_host("out", "layout=hf"));
+
+    write_renamed("m", "trl", "module.pretrained_model.", "", "v_head.summary.bias");
+    assert_contains(stderr_of(1, "loader trl"), "no place: v_head.summary.bias.");
+    assert_same_weights(load_on_host("m", ""), load_on_host("trl", "allow_unused=true"));
+
+    write_renamed("m", "two", "student.", "", "teacher.model.embed_tokens.weight");
+    assert_contains(stderr_of(1, "loader two --allow-unused"), "more than one model");
+}
+END_TEST
+
+/* This family tells its norm by a stored name, which is found only with the attribute. */
+START_TEST(a_family_probes_under_the_attribute) {
+    const char *model = TEST_SOURCE_DIR "/tests/compat/1.0/models/neox-rms";
+    write_renamed(model, "m", "lm.", "", NULL);
+    export_to("m", "", "out");
+    assert_same_weights(load_on_host(model, ""), load_on_host("out", ""));
+}
+END_TEST
 
 START_TEST(an_unmerged_peft_state_is_named) {
     write_small("m", 1, 1);
@@ -156,6 +194,9 @@ END_TEST
 void add_tests(TCase *tests) {
     tcase_add_test(tests, an_adapter_beside_the_weights_is_mentioned_unless_one_is_merged);
     tcase_add_test(tests, an_adapter_that_lacks_targeted_modules_is_mentioned);
+    tcase_add_loop_test(tests, a_diverged_adapter_is_mentioned_once, 0, 2);
+    tcase_add_test(tests, a_model_loads_from_under_an_attribute);
+    tcase_add_test(tests, a_family_probes_under_the_attribute);
     tcase_add_test(tests, an_unmerged_peft_state_is_named);
     tcase_add_test(tests, a_model_without_a_head_is_named);
     tcase_add_test(tests, an_export_does_not_name_its_sources_file);
