@@ -62,9 +62,11 @@ static ldr_status keep_promises(const ldr_example *example, int tp, const char *
         const ldr_layout_tensor *tensor = &example->fused.items[i];
         int64_t layer = ldr_weight_layer(ldr_first_weight(tensor));
         const struct promise *promise = promise_for(tensor->name);
-        /* A newer family states its attention's widths, which need not be the usual ones. */
-        bool attends = strstr(tensor->name, ".attn.");
-        if (!promise || (attends && !schema->tables->family->variant))
+        /* A newer family states the widths of its attention and its ends, which need not be the
+         * usual ones. */
+        bool varies =
+            promise && (strstr(tensor->name, ".attn.") || promise->shape[0] == VOCABULARY);
+        if (!promise || (varies && !schema->tables->family->variant))
             continue;
         ldr_geometry geometry = ldr_geometry_of(tensor, (ldr_position){0, tp, 1});
         int64_t found[LDR_MAX_WEIGHT_AXES + 1] = {0}, expected[2];

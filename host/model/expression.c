@@ -123,6 +123,7 @@ typedef enum function {
     FLOOR,
     CEIL,
     SQRT,
+    LOG,
     REFUSE,
     LENGTH,
     FIND, /* from here on, they take two arguments */
@@ -131,8 +132,8 @@ typedef enum function {
     FUNCTION_COUNT
 } function;
 
-static const char *const function_names[] = {"has",    "rows",   "columns", "floor", "ceil", "sqrt",
-                                             "refuse", "length", "find",    "min",   "max"};
+static const char *const function_names[] = {"has", "rows",   "columns", "floor", "ceil", "sqrt",
+                                             "log", "refuse", "length",  "find",  "min",  "max"};
 _Static_assert(LDR_COUNT(function_names) == FUNCTION_COUNT, "each function has a name");
 
 static ldr_status probe(reader *in, function called, ldr_result *value) {
@@ -183,6 +184,7 @@ static ldr_status apply(reader *in, function called, ldr_result *first, const ld
     first->number = called == FLOOR  ? floor(x)
                     : called == CEIL ? ceil(x)
                     : called == SQRT ? sqrt(x)
+                    : called == LOG  ? log(x)
                     : called == MIN  ? fmin(x, y)
                                      : fmax(x, y);
     if (first->kind == LDR_NULL || second->kind == LDR_NULL)

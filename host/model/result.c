@@ -4,7 +4,7 @@
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 ldr_result ldr_result_of(const json_t *value) {
@@ -38,9 +38,15 @@ ldr_result ldr_result_item(const json_t *tree, const ldr_result *item) {
         return ldr_result_of(NULL);
     if (json_is_array(tree))
         return ldr_result_of(json_array_get(tree, (size_t)position));
-    char key[24];
-    snprintf(key, sizeof key, "%" PRId64, position);
-    return ldr_result_of(json_object_get(tree, key));
+    /* Keys that are numbers may be padded with zeros. */
+    const char *key;
+    json_t *value;
+    json_object_foreach((json_t *)tree, key, value) {
+        char *end;
+        if (*key && strtoll(key, &end, 10) == position && !*end)
+            return ldr_result_of(value);
+    }
+    return ldr_result_of(NULL);
 }
 
 json_t *ldr_result_json(const ldr_result *result) {

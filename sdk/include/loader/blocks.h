@@ -66,6 +66,7 @@ static const ldr_value ldr_attention_values[] = {
     {"head_dim",           "$head_dim ?? hidden / heads"},
     {"attention_scale",    "1 / sqrt(head_dim)"},
     {"attention_softcap",  "null"},
+    {"position_encoding",  "'rotary'"},
     /* transformers 5 writes rope_parameters, and still gives the older rope_scaling precedence. */
     {"_rope",              "length($rope_scaling) ? $rope_scaling : $rope_parameters"},
     {"rope_theta",         "_rope.rope_theta ?? $rope_theta ?? 10000"},
@@ -83,8 +84,8 @@ static const ldr_value ldr_attention_values[] = {
 };
 static const ldr_value ldr_attention_layer_values[] = {
     {"_sliding", "layer >= _first_sliding"},
-    {"window",   "sliding_window && ($layer_types ? $layer_types[layer] == 'sliding_attention' : _sliding)"
-                 " ? sliding_window : null"},
+    {"_slides",  "$layer_types ? $layer_types[layer] == 'sliding_attention' : _sliding"},
+    {"window",   "sliding_window && _slides ? sliding_window : null"},
 };
 static const ldr_block_weight ldr_attention_weights[] = {
     {"q",   "q_proj", "heads * head_dim, hidden",    LDR_SPLIT_ROWS,    LDR_WEIGHT_LINEAR, "heads",    "_qkv_bias"},
@@ -100,11 +101,13 @@ static const ldr_family_block ldr_attention = {
 #define LDR_ONE_QKV(name) "q_proj=" name " k_proj=" name " v_proj=" name " "
 
 /* One norm for every query head and one for every key head, before they rotate. */
+static const ldr_value ldr_head_norm_values[] = {{"qk_norm", "'head'"}};
 static const ldr_block_weight ldr_head_norm_weights[] = {
     {"q", "q_norm", "head_dim", .bias = "_norm_bias"},
     {"k", "k_norm", "head_dim", .bias = "_norm_bias"},
 };
-static const ldr_family_block ldr_head_norms = {"attn.norm", "Attention", LDR_TABLE(ldr_head_norm_weights)};
+static const ldr_family_block ldr_head_norms = {
+    "attn.norm", "Attention", LDR_TABLE(ldr_head_norm_weights), LDR_TABLE(ldr_head_norm_values)};
 
 /* ---- Feed-forward blocks ---- */
 

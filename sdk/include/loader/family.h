@@ -22,7 +22,7 @@
  *     x[i]  x.key     an item of a list or an object; null where absent
  *     length(x)       how many items it has; 0 for null
  *     find(list, x)   the first position of x; null where absent
- *     min(a, b)  max(a, b)
+ *     min(a, b)  max(a, b)  log(x)
  *     refuse('why')   fails with that message: "$moe ? refuse('it has experts') : null"
  *     columns('pattern')  a stored tensor's last dimension; null where absent */
 #ifndef LOADER_FAMILY_H
