@@ -246,7 +246,8 @@ static int list_bucket(const origin_exchange *exchange, const char *bucket, FILE
     }
     parameter(exchange, "prefix=", prefix);
     parameter(exchange, "continuation-token=", token);
-    snprintf(folder, sizeof folder, "%s/%s", bucket, prefix);
+    if (snprintf(folder, sizeof folder, "%s/%s", bucket, prefix) >= (int)sizeof folder)
+        return 400;
     struct dirent **entries = NULL;
     int count = scandir(folder, &entries, is_entry, alphasort);
     int from = strncmp(token, "a+b/=", 5) == 0 ? (int)strtol(token + 5, NULL, 10) : 0;
