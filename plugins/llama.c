@@ -1,4 +1,6 @@
 /* LLaMA, Mistral and Qwen2 as transformers writes them, and Meta's own LLaMA files. */
+#include "gguf.h"
+
 #include <loader/blocks.h>
 
 /* clang-format off */
@@ -108,6 +110,18 @@ static const ldr_value meta_hf_config[] = {
     {"eos_token_id.2",          "_llama3 ? 128009 : null"},
 };
 
+static const ldr_value llama_layouts[] = {GGUF_PAIRED};
+static const ldr_value qwen2_layouts[] = {GGUF_Q_AND_K("")};
+
+/* llama.cpp runs Mistral as llama. It does not read the window, by which the two are told apart. */
+#define DENSE_LLAMA GGUF_IS("llama") " && !$expert_count"
+static const ldr_value llama_to_gguf[] = {
+    TO_GGUF("llama"), GGUF_ANY_ROPE, {"attention.sliding_window", "sliding_window"}};
+static const ldr_value llama_from_gguf[] = {FROM_GGUF(DENSE_LLAMA " && !$attention.sliding_window", "llama", "Llama")};
+static const ldr_value mistral_from_gguf[] = {FROM_GGUF(DENSE_LLAMA, "mistral", "Mistral"), {"sliding_window", GGUF_WINDOW}};
+static const ldr_value qwen2_to_gguf[] = {TO_GGUF("qwen2")};
+static const ldr_value qwen2_from_gguf[] = {FROM_GGUF(GGUF_IS("qwen2"), "qwen2", "Qwen2")};
+
 static const ldr_skip skipped[] = {{"rope.freqs"}};
 
 /* A module whose class carries the family's name. */
@@ -144,20 +158,23 @@ static const ldr_family families[] = {
      .defaults = "hidden_size: 4096, intermediate_size: 11008, num_hidden_layers: 32,"
                  "num_attention_heads: 32, vocab_size: 32000, max_position_embeddings: 2048",
      .flags = LDR_FAMILY_REPLACES_1_0,
-     .values = LDR_TABLE(llama_values), .skipped = LDR_TABLE(skipped), .modules = LDR_TABLE(modules)},
+     .values = LDR_TABLE(llama_values), .skipped = LDR_TABLE(skipped), .modules = LDR_TABLE(modules),
+     .layouts = LDR_TABLE(llama_layouts), GGUF(llama)},
     {"transformers", "$model_type == 'mistral'", &families[0],
      .defaults = "intermediate_size: 14336, num_key_value_heads: 8, max_position_embeddings: 131072,"
                  "sliding_window: 4096",
-     .flags = LDR_FAMILY_REPLACES_1_0, .values = LDR_TABLE(mistral_values)},
+     .flags = LDR_FAMILY_REPLACES_1_0, .values = LDR_TABLE(mistral_values),
+     .to_gguf = LDR_TABLE(llama_to_gguf), .from_gguf = LDR_TABLE(mistral_from_gguf)},
     {"transformers", "$model_type == 'qwen2'", &families[0],
      .defaults = "intermediate_size: 22016, num_key_value_heads: 32, vocab_size: 151936,"
                  "max_position_embeddings: 32768, sliding_window: 4096",
-     .flags = LDR_FAMILY_REPLACES_1_0, .values = LDR_TABLE(qwen2_values)},
+     .flags = LDR_FAMILY_REPLACES_1_0, .values = LDR_TABLE(qwen2_values),
+     .layouts = LDR_TABLE(qwen2_layouts), GGUF(qwen2)},
     {"meta", "$model_type == null && $dim != null && $n_layers != null && $n_heads != null", &families[0],
      .defaults = "vocab_size: null, max_position_embeddings: null",
      .flags = LDR_FAMILY_REPLACES_1_0 | LDR_FAMILY_FOREIGN_CONFIG,
      .values = LDR_TABLE(meta_values), .layer_values = LDR_TABLE(meta_layer_values),
-     .layouts = LDR_TABLE(meta_layouts), .hf_config = LDR_TABLE(meta_hf_config)},
+     .layouts = LDR_TABLE(meta_layouts), .hf_config = LDR_TABLE(meta_hf_config), .to_gguf = LDR_TABLE(llama_to_gguf)},
 };
 /* clang-format on */
 

@@ -30,6 +30,7 @@ static ldr_status allocate(const ldr_plan *plan, ldr_weights *weights, ldr_error
     json_incref(weights->outputs.config);
     json_incref(weights->outputs.probes);
     json_incref(weights->outputs.rules);
+    json_incref(weights->outputs.metadata);
     weights->blocks = LDR_NEW(&weights->arena, ldr_block, placement->budget_count);
     char **bases = LDR_NEW(&weights->arena, char *, placement->budget_count);
     bool *used = LDR_NEW(&weights->arena, bool, placement->budget_count);
@@ -154,6 +155,7 @@ void ldr_weights_free(ldr_weights *weights) {
     json_decref(weights->outputs.config);
     json_decref(weights->outputs.probes);
     json_decref(weights->outputs.rules);
+    json_decref(weights->outputs.metadata);
     ldr_arena_free(&weights->arena);
     free(weights);
 }

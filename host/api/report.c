@@ -93,6 +93,26 @@ static void add_tensor_counts(ldr_report *report, const ldr_outputs *outputs) {
     ldr_report_set(report, "dtypes", dtypes);
 }
 
+/* A layout that pairs the rows of q, or adds 1 to the norms, changes how an engine must run them.
+ */
+static json_t *description_as_held(const ldr_bound_outputs *bound) {
+    json_t *description = ldr_description(&bound->binding->schema, bound->binding->tied);
+    uint32_t flags = 0;
+    for (size_t i = 0; i < bound->outputs.count; i++)
+        if (bound->made_of[i].tensor)
+            flags |= bound->made_of[i].tensor->members->flags;
+    double offset = json_number_value(json_object_get(description, "norm_offset"));
+    if ((flags & LDR_NAMING_PAIRED &&
+         json_object_set_new(description, "rotary_pairing", json_string("adjacent")) != 0) ||
+        (flags & LDR_NAMING_PLUS_ONE &&
+         json_object_set_new(description, "norm_offset", json_integer((json_int_t)offset - 1)) !=
+             0)) {
+        json_decref(description);
+        return NULL;
+    }
+    return description;
+}
+
 void ldr_report_add_model(ldr_report *report, const ldr_model *model) {
     const ldr_outputs *outputs = &model->bound.outputs;
     const ldr_binding *binding = &model->binding;
@@ -110,8 +130,7 @@ void ldr_report_add_model(ldr_report *report, const ldr_model *model) {
     add_tensor_counts(report, outputs);
     ldr_report_set(report, "bytes", json_integer((json_int_t)model->bound.bytes));
     ldr_report_set(report, "model",
-                   binding->plugin ? ldr_description(&binding->schema, binding->tied)
-                                   : json_null());
+                   binding->plugin ? description_as_held(&model->bound) : json_null());
     ldr_report_set(report, "config", config_text(outputs->config));
     if (model->checkpoint.generation_config)
         ldr_report_set(report, "generation_config",

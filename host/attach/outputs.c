@@ -26,11 +26,11 @@ json_t *ldr_wire_encode_outputs(const ldr_outputs *outputs) {
         }
     json_t *all_ranks =
         outputs->all_ranks ? ldr_wire_encode_outputs(outputs->all_ranks) : json_null();
-    return json_pack("{so so ss si si si si ss* sO* sO* sO*}", "all_ranks", all_ranks, "outputs",
-                     list, "layout", ldr_layout_name(outputs->layout), "tp", outputs->tp, "pp",
-                     outputs->pp, "ep", outputs->ep, "rank", outputs->rank, "plugin",
+    return json_pack("{so so ss si si si si ss* sO* sO* sO* sO*}", "all_ranks", all_ranks,
+                     "outputs", list, "layout", ldr_layout_name(outputs->layout), "tp", outputs->tp,
+                     "pp", outputs->pp, "ep", outputs->ep, "rank", outputs->rank, "plugin",
                      outputs->plugin, "config", outputs->config, "probes", outputs->probes, "rules",
-                     outputs->rules);
+                     outputs->rules, "metadata", outputs->metadata);
 }
 
 static ldr_status decode_shape(const json_t *encoded, ldr_arena *arena, ldr_output *output,
@@ -97,6 +97,7 @@ ldr_status ldr_wire_decode_outputs(json_t *encoded, ldr_arena *arena, ldr_output
     outputs->config = json_incref(json_object_get(encoded, "config"));
     outputs->probes = json_incref(json_object_get(encoded, "probes"));
     outputs->rules = json_incref(json_object_get(encoded, "rules"));
+    outputs->metadata = json_incref(json_object_get(encoded, "metadata"));
     LDR_TRY(decode_tensors(encoded, arena, outputs, error));
     json_t *encoded_ranks = json_object_get(encoded, "all_ranks");
     if (!json_is_object(encoded_ranks))

@@ -49,7 +49,8 @@ ldr_status ldr_refuse_unusable(const ldr_folder *folder, ldr_error *error) {
 #define UNSUPPORTED ", which are not supported. Use the model's safetensors or PyTorch release"
 #define UNFINISHED "an incomplete download. Let it finish, or download the model again"
     static const unusable kinds[] = {
-        {"*.gguf", "GGUF weights" UNSUPPORTED},
+        {"*.gguf", "a vision tower, or a later part of a split GGUF file. The model's own file, or "
+                   "its first part, is missing"},
         {"*.ggml", "GGML weights" UNSUPPORTED},
         {"*.onnx", "ONNX weights" UNSUPPORTED},
         {"*.h5", "TensorFlow weights" UNSUPPORTED},

@@ -5,6 +5,7 @@
 #include "host/checkpoint/diagnose.h"
 #include "host/checkpoint/formats.h"
 #include "host/checkpoint/weights.h"
+#include "host/formats/gguf/gguf.h"
 #include "host/formats/json_text.h"
 #include "host/formats/limits.h"
 
@@ -198,7 +199,8 @@ static bool is_plain_index(const char *name) {
 
 static ldr_status find_by_any_name(folder_search *search, ldr_error *error) {
     static bool (*const in_order[])(const char *) = {is_plain_index, is_safetensors_variant,
-                                                     is_pickled_variant, ldr_may_be_weights};
+                                                     is_pickled_variant, ldr_may_be_weights,
+                                                     ldr_gguf_names_a_model};
     for (size_t i = 0; !search->checkpoint->format && i < LDR_COUNT(in_order); i++)
         LDR_TRY(find_only(search, in_order[i], error));
     return LDR_OK;

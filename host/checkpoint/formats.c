@@ -2,6 +2,7 @@
 
 #include "host/base/text.h"
 #include "host/formats/deepspeed/zero.h"
+#include "host/formats/gguf/gguf.h"
 #include "host/formats/paddle/paddle.h"
 #include "host/formats/paddle/writer.h"
 #include "host/formats/peft/adapter.h"
@@ -29,6 +30,11 @@ const ldr_format ldr_formats[] = {
      .recognises = ldr_is_torch,
      .add_file = ldr_torch_add,
      .endings = {".bin", ".pt", ".pth", ".ckpt"}},
+    {.name = "gguf",
+     .recognises = ldr_is_gguf,
+     .add_file = ldr_gguf_add,
+     .ignores_config_file = true,
+     .writer = &ldr_gguf_writer},
     {.name = "peft", .find_set = ldr_refuse_adapter},
     {.name = "zero", .find_set = ldr_zero_add},
     {0},

@@ -163,6 +163,7 @@ ldr_status ldr_adapter_open(ldr_files *files, const char *path, const ldr_warnin
 
 void ldr_checkpoint_close(ldr_checkpoint *checkpoint) {
     json_decref(checkpoint->config);
+    json_decref(checkpoint->metadata);
     json_decref(checkpoint->generation_config);
     json_decref(checkpoint->exported.probes);
     json_decref(checkpoint->exported.rules);

@@ -36,6 +36,10 @@ ldr_status ldr_add_weights_file(ldr_checkpoint *checkpoint, const char *path, in
     for (const ldr_format *format = ldr_formats; format->name; format++) {
         if (!format->recognises || !format->recognises(&head))
             continue;
+        if (checkpoint->metadata)
+            return ldr_fail(error, LDR_ERROR_MODEL,
+                            "%s is a GGUF file, which cannot be a shard of another format",
+                            checkpoint->config_path);
         checkpoint->format = format->name;
         return format->add_file(checkpoint, source, shard, warnings, error);
     }

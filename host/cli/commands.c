@@ -34,7 +34,7 @@ const cli_command cli_commands[] = {
 const cli_flag cli_flags[] = {
     {"plugin", "NAME|FILE", CLI_MODEL, "the model's family; detected by default", false},
     {"plugin-dir", "DIR", CLI_PLUGINS, "look for plugins here first; repeatable", false},
-    {"layout", "LAYOUT", CLI_MODEL, "fused, hf, vllm, transformers, raw, or a layout file", false},
+    {"layout", "LAYOUT", CLI_MODEL, "fused, hf, vllm, transformers, gguf, raw, or a file", false},
     {"dtype", "DTYPE", CLI_MODEL, "auto (as stored), fp32, fp16 or bf16", false},
     {"dequantize", NULL, CLI_MODEL, "decode quantised weights to floats", false},
     {"quantize", "FORMAT", CLI_MODEL, "quantise: fp8, fp8-block, q8_0 or q4_0", false},
@@ -66,7 +66,7 @@ const cli_flag cli_flags[] = {
     {"profile", NULL, CLI_LOADING, "show each stage's time, and the bottleneck", true},
 
     {"out", "DIR", CLI_EXPORT, "where to write", true},
-    {"format", "FORMAT", CLI_EXPORT, "safetensors (default) or paddle", false},
+    {"format", "FORMAT", CLI_EXPORT, "safetensors (default), gguf or paddle", false},
     {"max-shard-size", "SIZE", CLI_EXPORT, "start another file past this size (5GB)", false},
     {"force", NULL, CLI_EXPORT, "replace an earlier export", false},
 

@@ -107,6 +107,7 @@ ldr_status ldr_export_write(const ldr_export_job *job, json_t **written, ldr_err
     json_decref(paths);
     json_decref(writer.side_file_names);
     ldr_files_close(&writer.side_file_sources);
+    free(writer.header.items);
     free(writer.side_files.items);
     free(writer.groups.items);
     ldr_staging_close(&writer.staging);

@@ -60,8 +60,9 @@ typedef struct ldr_checkpoint {
     ldr_files *files;   /* borrowed */
     const char *path;   /* the folder or file, once a hub name is resolved */
     const char *folder; /* where the configuration and the tokenizer are */
-    const char *format; /* "safetensors", "pytorch", "zero", "paddle"; NULL with no weights */
+    const char *format; /* "safetensors", "pytorch", "zero", ...; NULL with no weights */
     json_t *config;     /* config.json, params.json or an export's own; NULL if there is none */
+    json_t *metadata;   /* the keys of a GGUF file, which a family turns into that; else NULL */
     const char *config_path;
     /* Why the file at config_path could not be read; else NULL. Only a raw load can go on. */
     const char *config_error;

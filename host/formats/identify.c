@@ -15,7 +15,6 @@ typedef struct signature {
 #define USE_ORIGINAL ", which is not supported. Use the model's safetensors or PyTorch release"
 
 static const signature foreign_formats[] = {
-    {0, "GGUF", "a GGUF file" USE_ORIGINAL},
     {0, "lmgg", "a GGML file" USE_ORIGINAL},
     {0, "tjgg", "a GGML file" USE_ORIGINAL},
     {0, "\x89HDF", "an HDF5 (Keras or TensorFlow) file" USE_ORIGINAL},
@@ -109,6 +108,6 @@ ldr_status ldr_refuse_unknown(const ldr_file_head *head, ldr_error *error) {
                         source->path, ldr_little_endian((const unsigned char *)head->bytes, 8));
     return ldr_fail(error, LDR_ERROR_MODEL,
                     "%s is damaged or in an unknown format: it has the header of neither "
-                    "safetensors nor torch.save. Download or copy it again",
+                    "safetensors, GGUF nor torch.save. Download or copy it again",
                     source->path);
 }

@@ -9,8 +9,10 @@ enum {
     LDR_MAX_ALL_NAME_BYTES = 128 << 20,
     LDR_MAX_PIECES = 4000000,
     LDR_MAX_SHARDS = 100000,
-    LDR_MAX_HEADER_BYTES = 100000000, /* of safetensors, a JSON file or a zip's directory */
+    LDR_MAX_HEADER_BYTES = 100000000, /* of safetensors, GGUF, a JSON file or a zip's directory */
     LDR_MAX_JSON_VALUES = 1100000,    /* held at once: an index of LDR_MAX_TENSORS fits */
+    LDR_MAX_GGUF_KEYS = 16384,
+    LDR_MAX_GGUF_NESTING = 8,
     LDR_MAX_INFLATED_BYTES = 64 << 20,
     LDR_MAX_PICKLE_MEMORY = 256 << 20,
     LDR_MAX_PICKLE_STEPS = 32000000,

@@ -35,7 +35,8 @@ typedef struct ldr_outputs {
     json_t *config;
     /* The answers that the plugin got about stored names, which an export no longer has. */
     json_t *probes;
-    json_t *rules; /* see host/layout/record.h; NULL for raw */
+    json_t *rules;    /* see host/layout/record.h; NULL for raw */
+    json_t *metadata; /* for --format gguf, see its writer; else NULL */
     /* In the parts layout, the outputs of every rank; else NULL. */
     const struct ldr_outputs *all_ranks;
 } ldr_outputs;

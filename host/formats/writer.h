@@ -56,6 +56,7 @@ typedef struct ldr_writer {
     /* A slot also goes to the files at these distances after its own. */
     size_t replicas, replica_stride;
 
+    ldr_characters header; /* of a format that makes it as it lays out its files */
     ldr_files side_file_sources;
     LDR_LIST(ldr_side_file) side_files;
     json_t *side_file_names; /* NULL if nothing goes beside the weights */

@@ -15,6 +15,10 @@ static const char *member_problem(const ldr_layout_tensor *tensor, const ldr_mem
         (member->group_rows % 2 != 0 || weight->split == LDR_SPLIT_COLUMNS ||
          weight->row->ndim > 2))
         return "do not form pairs by head";
+    if (member->flags & LDR_NAMING_PLUS_ONE &&
+        (weight->row->ndim != 1 || !weight->name || tensor->interleaved ||
+         weight->row->flags & LDR_WEIGHT_NEVER_CAST))
+        return "cannot have 1 added: only a stored vector of floats can";
     return NULL;
 }
 

@@ -27,6 +27,26 @@ static const builtin_layout builtins[] = {
      "{name: '{parent}.w2{_weight,_bias}', roles: ['experts.down']},"
      "{roles: ['embedding'], pad: 64}, {roles: ['head'], pad: 64}]"},
     {"transformers", AS_STORED, NULL},
+    {"gguf", AS_PLAIN,
+     "tensors: ["
+     "{name: 'token_embd', roles: ['embedding']},"
+     "{name: 'output_norm', roles: ['final_norm']},"
+     "{name: 'output', roles: ['head']},"
+     "{name: 'blk.{layer}.attn_norm', roles: ['attn_norm']},"
+     "{name: 'blk.{layer}.attn_q', roles: ['attn.q']},"
+     "{name: 'blk.{layer}.attn_k', roles: ['attn.k']},"
+     "{name: 'blk.{layer}.attn_v', roles: ['attn.v']},"
+     "{name: 'blk.{layer}.attn_q_norm', roles: ['attn.norm.q']},"
+     "{name: 'blk.{layer}.attn_k_norm', roles: ['attn.norm.k']},"
+     "{name: 'blk.{layer}.attn_output', roles: ['attn.out']},"
+     "{name: 'blk.{layer}.ffn_norm', roles: ['ffn_norm']},"
+     "{name: 'blk.{layer}.ffn_gate', roles: ['ffn.gate']},"
+     "{name: 'blk.{layer}.ffn_up', roles: ['ffn.up']},"
+     "{name: 'blk.{layer}.ffn_down', roles: ['ffn.down']},"
+     "{name: 'blk.{layer}.ffn_gate_inp', roles: ['router']},"
+     "{name: 'blk.{layer}.ffn_gate_exps', roles: ['experts.gate']},"
+     "{name: 'blk.{layer}.ffn_up_exps', roles: ['experts.up']},"
+     "{name: 'blk.{layer}.ffn_down_exps', roles: ['experts.down']}]"},
 };
 
 /* A layout that only a family names. */
@@ -93,6 +113,12 @@ static ldr_status add_text(ldr_namer *namer, const char *text, const char *name,
 
 static ldr_status add_named(ldr_namer *namer, const char *name, ldr_error *error) {
     ldr_table layouts = namer->schema->tables->layouts;
+    /* Its row order and its values differ by architecture, so no default would be safe. */
+    if (ldr_equal(name, "gguf") && namer->schema->tables->to_gguf.count == 0)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "the plugin does not say how llama.cpp holds the family %s, so it has no "
+                        "gguf layout and cannot be written as GGUF",
+                        namer->schema->tables->family->name);
     for (uint32_t i = 0; i < layouts.count && !ldr_equal(name, "hf"); i++)
         if (ldr_equal(LDR_ROWS(ldr_value, layouts)[i].name, name))
             LDR_TRY(

@@ -17,7 +17,10 @@ typedef struct reader {
     ldr_fail((in)->error, LDR_ERROR_MODEL, "%s: " format, (in)->place, __VA_ARGS__)
 
 const char *ldr_role_modifier(uint32_t flags) {
-    return flags & LDR_NAMING_PAIRED ? ":paired" : flags & LDR_NAMING_UNPAIRED ? ":unpaired" : "";
+    return flags & LDR_NAMING_PAIRED     ? ":paired"
+           : flags & LDR_NAMING_UNPAIRED ? ":unpaired"
+           : flags & LDR_NAMING_PLUS_ONE ? ":plus_one"
+                                         : "";
 }
 
 /* `known` is the keys, each between two spaces. */
@@ -74,10 +77,10 @@ static ldr_status read_role(const reader *in, const json_t *value, const json_t 
     const char *role;
     LDR_TRY(read_text(in, value, "a role", &role));
     char *colon = strchr(role, ':');
-    for (uint32_t flag = LDR_NAMING_PAIRED; colon && flag <= LDR_NAMING_UNPAIRED; flag *= 2)
+    for (uint32_t flag = LDR_NAMING_PAIRED; colon && flag <= LDR_NAMING_PLUS_ONE; flag *= 2)
         place->flags |= ldr_equal(colon, ldr_role_modifier(flag)) ? flag : 0;
     if (colon && !place->flags)
-        return wrong(in, "in %s, expected :paired or :unpaired", role);
+        return wrong(in, "in %s, expected :paired, :unpaired or :plus_one", role);
     if (colon)
         *colon = '\0';
     for (size_t i = 0; i < json_array_size(layers); i++) {

@@ -36,7 +36,7 @@ void ldr_rules_free(ldr_rules *rules);
 /* NULL if no entry takes the weight. A bias with no entry of its own goes with its weight. */
 const ldr_rule_role *ldr_rules_find(const ldr_rules *rules, const ldr_weight *weight);
 
-/* How a role in an entry says that its rows are reordered, as ":paired"; "" if they are not. */
+/* How a role in an entry says that its rows are changed, as ":paired"; "" if they are not. */
 const char *ldr_role_modifier(uint32_t flags);
 
 #endif

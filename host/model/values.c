@@ -12,8 +12,7 @@ enum { MAX_DEPTH = 32 };
 const char *const ldr_dimensions[] = {"layers",   "hidden", "heads", "kv_heads",
                                       "head_dim", "ffn",    "vocab", NULL};
 
-/* Takes over `value`. False when memory runs out. */
-static bool set_path(json_t *root, const char *path, json_t *value) {
+bool ldr_set_path(json_t *root, const char *path, json_t *value) {
     for (const char *dot; value && (dot = strchr(path, '.')); path = dot + 1) {
         bool list = (dot[1] >= '0' && dot[1] <= '9') || ldr_equal(dot, EACH_LAYER);
         json_t *inner = json_object_getn(root, path, (size_t)(dot - path));
@@ -71,8 +70,9 @@ static ldr_status evaluate_row(evaluation *run, const ldr_value *row, ldr_error 
     run->explained = status != LDR_OK;
     if (status != LDR_OK || (result.kind == LDR_NULL && (!run->started || strchr(row->name, '.'))))
         return status;
-    return set_path(run->object, row->name, ldr_result_json(&result)) ? LDR_OK
-                                                                      : ldr_out_of_memory(error);
+    return ldr_set_path(run->object, row->name, ldr_result_json(&result))
+               ? LDR_OK
+               : ldr_out_of_memory(error);
 }
 
 static ldr_status demand(void *context, const char *name, size_t length, bool wanted,

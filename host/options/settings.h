@@ -17,6 +17,7 @@ typedef enum ldr_layout {
     /* Exports in the layouts from here on need version 2 of their format. */
     LDR_LAYOUT_VLLM,
     LDR_LAYOUT_TRANSFORMERS,
+    LDR_LAYOUT_GGUF,
     LDR_LAYOUT_CUSTOM /* not an option: that of `layout_file`, or one that an export records */
 } ldr_layout;
 
@@ -31,7 +32,11 @@ typedef enum ldr_checksum_mode {
     LDR_CHECKSUMS_NONE
 } ldr_checksum_mode;
 typedef enum ldr_device_kind { LDR_DEVICE_AUTO, LDR_DEVICE_CPU, LDR_DEVICE_CUDA } ldr_device_kind;
-typedef enum ldr_export_format { LDR_FORMAT_SAFETENSORS, LDR_FORMAT_PADDLE } ldr_export_format;
+typedef enum ldr_export_format {
+    LDR_FORMAT_SAFETENSORS,
+    LDR_FORMAT_PADDLE,
+    LDR_FORMAT_GGUF
+} ldr_export_format;
 
 typedef struct ldr_memory_limit {
     int device; /* a CUDA ordinal, or LDR_HOST */

@@ -12,6 +12,7 @@ static const ldr_choice layouts[] = {{"auto", LDR_LAYOUT_UNSET},
                                      {"hf", LDR_LAYOUT_HF},
                                      {"vllm", LDR_LAYOUT_VLLM},
                                      {"transformers", LDR_LAYOUT_TRANSFORMERS},
+                                     {"gguf", LDR_LAYOUT_GGUF},
                                      {"raw", LDR_LAYOUT_RAW},
                                      {0}};
 
@@ -36,8 +37,10 @@ static const ldr_choice io_modes[] = {
 static const ldr_choice checksum_modes[] = {
     {"auto", LDR_CHECKSUMS_AUTO}, {"all", LDR_CHECKSUMS_ALL}, {"none", LDR_CHECKSUMS_NONE}, {0}};
 
-static const ldr_choice formats[] = {
-    {"safetensors", LDR_FORMAT_SAFETENSORS}, {"paddle", LDR_FORMAT_PADDLE}, {0}};
+static const ldr_choice formats[] = {{"safetensors", LDR_FORMAT_SAFETENSORS},
+                                     {"paddle", LDR_FORMAT_PADDLE},
+                                     {"gguf", LDR_FORMAT_GGUF},
+                                     {0}};
 
 #define FIELD(field) \
     .offset = offsetof(ldr_settings, field), .size = sizeof(((ldr_settings *)0)->field)

@@ -1,6 +1,7 @@
 /* Matches a checkpoint's tensors to the weights, in whatever layout and split it was stored. */
 #include "host/base/text.h"
 #include "host/plan/exported.h"
+#include "host/plan/gguf.h"
 
 #include <stdlib.h>
 
@@ -50,6 +51,23 @@ static bool locate(matcher *match, size_t form) {
     return left;
 }
 
+static ldr_status locate_in_gguf(matcher *match, ldr_error *error) {
+    ldr_binding *binding = match->binding;
+    ldr_layout_tensors form;
+    ldr_layout_choice choice = {.name = ldr_layout_name(LDR_LAYOUT_GGUF)};
+    LDR_TRY(ldr_layout_build(&binding->schema, &choice, &binding->arena, &form, error));
+    bool exists = true;
+    for (size_t number = 0; exists; number++) {
+        if (!LDR_PUSH(&match->forms, form))
+            return ldr_out_of_memory(error);
+        if (!locate(match, number))
+            break;
+        LDR_TRY(ldr_gguf_variant(binding, match->forms.items, number, match->unfound, &form,
+                                 &exists, error));
+    }
+    return LDR_OK;
+}
+
 static ldr_status locate_all(matcher *match, ldr_error *error) {
     ldr_binding *binding = match->binding;
     const ldr_checkpoint *checkpoint = binding->checkpoint;
@@ -60,7 +78,6 @@ static ldr_status locate_all(matcher *match, ldr_error *error) {
     ldr_layout_tensors form = binding->hf;
     if (!by_name)
         LDR_TRY(ldr_exported_layout(binding, &binding->arena, &form, error));
-    memset(match->unfound, true, binding->schema.weights.count);
     for (size_t number = 0;; number++) {
         ldr_layout_choice choice;
         if (!LDR_PUSH(&match->forms, form))
@@ -180,7 +197,8 @@ static ldr_status list_unused(const matcher *match, const ldr_warnings *warnings
     bool *warned = LDR_NEW(&binding->arena, bool, skipped.count);
     for (size_t i = 0; warned && i < binding->checkpoint->tensors.count; i++) {
         const char *name = binding->checkpoint->tensors.items[i].name;
-        if (match->used[i] || !ldr_starts_with(name, binding->weights_prefix))
+        if (match->used[i] || json_is_array(json_object_get(binding->checkpoint->metadata, name)) ||
+            !ldr_starts_with(name, binding->weights_prefix))
             continue;
         const ldr_skip *skip;
         LDR_TRY(find_skip(&binding->schema, name, &skip, error));
@@ -214,7 +232,9 @@ ldr_status ldr_bind_stored(ldr_binding *binding, const ldr_warnings *warnings,
     match.form_of = LDR_NEW(&binding->arena, size_t, binding->schema.weights.count);
     if (!match.used || !match.unfound || !match.form_of)
         return ldr_out_of_memory(error);
-    ldr_status status = locate_all(&match, error);
+    memset(match.unfound, true, binding->schema.weights.count);
+    ldr_status status =
+        checkpoint->metadata ? locate_in_gguf(&match, error) : locate_all(&match, error);
     if (status == LDR_OK)
         status = match_forms(&match, error);
     free(match.forms.items);

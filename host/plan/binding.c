@@ -1,5 +1,7 @@
 #include "host/plan/binding.h"
 
+#include "host/model/gguf.h"
+
 #include <stdlib.h>
 
 ldr_status ldr_bind_family(ldr_binding *binding, const ldr_known_family *family,
@@ -7,6 +9,11 @@ ldr_status ldr_bind_family(ldr_binding *binding, const ldr_known_family *family,
     ldr_scope scope = ldr_binding_scope(binding);
     ldr_schema_free(&binding->schema);
     ldr_status status = ldr_tables_of(family, &binding->arena, &binding->tables, error);
+    if (status == LDR_OK && binding->checkpoint->metadata && !binding->translated_config) {
+        status = ldr_config_from_gguf(family->family, binding->checkpoint->metadata, &scope,
+                                      &binding->translated_config, error);
+        scope = ldr_binding_scope(binding);
+    }
     if (status == LDR_OK)
         status = ldr_schema_build(&binding->tables, &scope, overrides, &binding->schema, error);
     if (status == LDR_OK)
@@ -176,6 +183,7 @@ void ldr_binding_free(ldr_binding *binding) {
     ldr_schema_free(&binding->schema);
     ldr_names_free(&binding->stored_names);
     json_decref(binding->probes);
+    json_decref(binding->translated_config);
     ldr_unpacked_free(&binding->unpacked);
     ldr_arena_free(&binding->arena);
 }

@@ -47,6 +47,7 @@ typedef struct ldr_binding {
     const char *weights_prefix;
     ldr_names stored_names;
     json_t *probes;
+    json_t *translated_config; /* what a GGUF file's keys stand for; else NULL */
     ldr_tables tables;
     ldr_schema schema;
     ldr_layout_tensors hf;

@@ -1,9 +1,11 @@
 #include "host/plan/bound_outputs.h"
 
 #include "host/base/checked.h"
+#include "host/base/text.h"
 #include "host/layout/record.h"
 #include "host/model/description.h"
 #include "host/plan/chosen_layout.h"
+#include "host/plan/gguf.h"
 #include "host/plan/quantised.h"
 #include "host/quant/uncast.h"
 
@@ -80,6 +82,17 @@ static ldr_status list_raw(ldr_bound_outputs *bound, const ldr_settings *setting
     return bound->outputs.probes ? LDR_OK : ldr_out_of_memory(error);
 }
 
+/* llama.cpp needs vectors and routers in fp32, and its converter leaves in fp16 what it cannot
+ * quantise. */
+static ldr_dtype wanted_dtype(const ldr_binding *binding, const ldr_settings *settings,
+                              const ldr_weight *weight) {
+    if (binding->layout != LDR_LAYOUT_GGUF)
+        return settings->dtype;
+    if (weight->row->ndim < 2 || ldr_equal(weight->role, "router"))
+        return LDR_F32;
+    return settings->quantize && !settings->dtype ? LDR_F16 : settings->dtype;
+}
+
 static ldr_status choose_dtype(const ldr_binding *binding, const ldr_layout_tensor *tensor,
                                ldr_dtype wanted, ldr_dtype *dtype, ldr_error *error) {
     /* Over all of a stack's sheets, so that every rank gets the same dtype. */
@@ -138,7 +151,8 @@ static ldr_status list_rank(ldr_bound_outputs *bound, const ldr_layout_tensors *
             .tied_copy = tied_head && !shares,
         };
         output.shape = ldr_arena_copy(&bound->arena, shape, (size_t)output.ndim, sizeof *shape);
-        LDR_TRY(choose_dtype(binding, tensor, settings->dtype, &output.dtype, error));
+        LDR_TRY(choose_dtype(binding, tensor, wanted_dtype(binding, settings, weight),
+                             &output.dtype, error));
         if (weight == schema->embedding)
             embedding = bound->outputs.count;
         LDR_TRY(ldr_add_tensor(bound, settings, layout, output,
@@ -200,6 +214,8 @@ static ldr_status list_layout(ldr_bound_outputs *bound, const ldr_settings *sett
     LDR_TRY(ldr_hf_config(&binding->schema, bound->dtype, binding->tied, &outputs->config, error));
     ldr_layout_tensors layout;
     LDR_TRY(ldr_chosen_layout(binding, settings, registry, &bound->arena, &layout, error));
+    if (settings->format == LDR_FORMAT_GGUF)
+        LDR_TRY(ldr_prepare_gguf(bound, &layout, warnings, error));
     LDR_TRY(ldr_state_quantisation(bound, settings, &layout, warnings, error));
     outputs->rules = ldr_layout_record(binding->plugin->major, &layout, &binding->hf);
     if (!outputs->rules)
@@ -230,6 +246,7 @@ void ldr_bound_outputs_free(ldr_bound_outputs *bound) {
     json_decref(bound->outputs.config);
     json_decref(bound->outputs.probes);
     json_decref(bound->outputs.rules);
+    json_decref(bound->outputs.metadata);
     ldr_map_free(&bound->made);
     ldr_arena_free(&bound->arena);
 }

@@ -1,5 +1,7 @@
 /* Which plugin and family a checkpoint belongs to, and the layout that it then loads in. */
 #include "host/base/text.h"
+#include "host/formats/gguf/gguf.h"
+#include "host/model/gguf.h"
 #include "host/plan/binding.h"
 
 static ldr_status index_stored(ldr_binding *binding, ldr_error *error) {
@@ -30,7 +32,10 @@ static ldr_status try_plugin(ldr_binding *binding, const ldr_known_plugin *plugi
         json_object_del(binding->probes, "columns");
         binding->stored_names.base_prefix = candidate->base_prefix;
         bool claims;
-        ldr_status status = ldr_evaluate_condition(candidate->claims, &scope, &claims, error);
+        const json_t *keys = binding->checkpoint->metadata;
+        ldr_status status = keys
+                                ? ldr_claims_gguf(candidate->family, keys, &scope, &claims, error)
+                                : ldr_evaluate_condition(candidate->claims, &scope, &claims, error);
         if (status != LDR_OK) {
             ldr_error_prepend(error,
                               "plugin %s cannot tell whether this is its model: ", plugin->name);
@@ -80,7 +85,7 @@ static ldr_status try_registry(ldr_binding *binding, ldr_registry *registry,
 
 static bool needs_a_family(const ldr_settings *settings) {
     return settings->plugin || settings->lora || settings->quantize ||
-           settings->tp * settings->pp > 1;
+           settings->format == LDR_FORMAT_GGUF || settings->tp * settings->pp > 1;
 }
 
 static ldr_layout stated_layout(const ldr_settings *settings) {
@@ -94,19 +99,25 @@ static ldr_layout choose_layout(const ldr_binding *binding, const ldr_known_fami
     ldr_layout layout = stated_layout(settings), exported = checkpoint->exported.layout;
     ldr_layout usual = binding->quantised ? LDR_LAYOUT_HF : LDR_LAYOUT_FUSED;
     if (layout == LDR_LAYOUT_UNSET)
-        layout = ldr_decodes(settings)         ? LDR_LAYOUT_HF
-                 : family->is_1_0              ? usual
-                 : checkpoint->exported.plugin ? exported
-                 : needs_a_family(settings)    ? usual
-                 : checkpoint->format          ? LDR_LAYOUT_RAW
-                                               : LDR_LAYOUT_HF;
+        layout = settings->format == LDR_FORMAT_GGUF             ? LDR_LAYOUT_GGUF
+                 : ldr_decodes(settings) || checkpoint->metadata ? LDR_LAYOUT_HF
+                 : family->is_1_0                                ? usual
+                 : checkpoint->exported.plugin                   ? exported
+                 : needs_a_family(settings)                      ? usual
+                 : checkpoint->format                            ? LDR_LAYOUT_RAW
+                                                                 : LDR_LAYOUT_HF;
     return layout != LDR_LAYOUT_RAW && settings->format == LDR_FORMAT_PADDLE ? LDR_LAYOUT_PARTS
                                                                              : layout;
 }
 
 static void describe_model(const ldr_checkpoint *checkpoint, ldr_error *text) {
     const char *type = json_string_value(json_object_get(checkpoint->config, "model_type"));
-    if (checkpoint->exported.plugin)
+    const char *architecture =
+        json_string_value(json_object_get(checkpoint->metadata, LDR_GGUF_ARCHITECTURE));
+    if (checkpoint->metadata)
+        ldr_error_append(text, "%s, whose " LDR_GGUF_ARCHITECTURE " is %s", checkpoint->path,
+                         architecture ? architecture : "missing");
+    else if (checkpoint->exported.plugin)
         ldr_error_append(text, "%s, which was exported with %splugin %s", checkpoint->path,
                          checkpoint->exported.rules ? "" : "the 1.0 ", checkpoint->exported.plugin);
     else if (type)
@@ -167,6 +178,12 @@ ldr_status ldr_claim(ldr_binding *binding, ldr_registry *registry, const ldr_kno
     const ldr_checkpoint *checkpoint = binding->checkpoint;
     *family = NULL;
     binding->layout = LDR_LAYOUT_RAW;
+    if (settings->format == LDR_FORMAT_GGUF &&
+        (settings->tp * settings->pp > 1 || (stated_layout(settings) != LDR_LAYOUT_UNSET &&
+                                             stated_layout(settings) != LDR_LAYOUT_GGUF)))
+        return ldr_fail(error, LDR_ERROR_USAGE,
+                        "a GGUF file holds a whole model, in the gguf layout. Leave out --layout, "
+                        "--tp and --pp");
     if (settings->layout == LDR_LAYOUT_RAW)
         return check_raw(checkpoint, settings, error);
     if (checkpoint->config_error)

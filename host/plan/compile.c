@@ -69,6 +69,16 @@ static ldr_update update_at(const compiler *out, int64_t row, int64_t column) {
     };
 }
 
+/* Adding a constant is an update of rank 1 whose factors are ones. */
+#define TIMES_4(items) items items items items
+#define ONE 1.0F,
+static const float ones[] = {TIMES_4(TIMES_4(TIMES_4(TIMES_4(ONE))))};
+
+static float addend_of(const compiler *out, const ldr_stored_slice *from) {
+    return (float)(!!(out->slice.flags & LDR_NAMING_PLUS_ONE) -
+                   !!(from->slice.flags & LDR_NAMING_PLUS_ONE));
+}
+
 /* Rows of a weight that are evenly spaced wherever they occur. */
 typedef struct row_span {
     int64_t count;
@@ -103,6 +113,9 @@ static void take_span(compiler *out, const ldr_stored_slice *from, row_span span
         read.copy = ldr_copy_stepped(&read.copy, step, end - begin);
         if (out->updated)
             read.copy.update = update_at(out, span.in_delta + begin, left);
+        else if (addend_of(out, from) != 0)
+            read.copy.update = (ldr_update){
+                1, ones, ones, LDR_COUNT(ones), LDR_COUNT(ones), .scale = addend_of(out, from)};
         ldr_row_run rows = {span.loaded.first + begin * span.loaded.step, span.loaded.step};
         push(out, aim(out, read, rows, left - out->slice.column));
     }
@@ -118,6 +131,8 @@ static void take_slice(compiler *out, const ldr_stored_slice *from) {
         row_span span = {0};
         for (int64_t row = top + parity; row < bottom; row += span.count * stride) {
             span.count = (bottom - row + stride - 1) / stride;
+            if (addend_of(out, from) != 0)
+                span.count = LDR_MIN(span.count, (int64_t)LDR_COUNT(ones));
             span.stored = ldr_slice_rows(&from->slice, row, stride, &span.count);
             span.loaded = ldr_slice_rows(&out->slice, row, stride, &span.count);
             if (out->updated) {
@@ -149,7 +164,8 @@ static bool take_together(compiler *out, const ldr_binding *binding, ldr_geometr
         if (origin->slices->stored != first->stored || from->step != to->step ||
             from->first_row != to->first_row || from->run_rows != to->run_rows ||
             to->row != runs_before * to->run_rows ||
-            (from->flags | to->flags) & (LDR_NAMING_PAIRED | LDR_NAMING_UNPAIRED))
+            (from->flags | to->flags) &
+                (LDR_NAMING_PAIRED | LDR_NAMING_UNPAIRED | LDR_NAMING_PLUS_ONE))
             return false;
     }
     out->updated = NULL;

@@ -115,6 +115,8 @@ static ldr_status take_parts(cut *self, const ldr_transfers *transfers, int64_t 
             return refuse(self, "joins weights that are not packed alike");
         if (next->source && next->copy.decoding.transposed != self->model->transposed)
             return refuse(self, "this layout transposes it");
+        if (next->copy.update.rank > 0)
+            return refuse(self, "this layout changes its values");
         if (!LDR_PUSH(&self->parts, part_of(self, next, width)))
             return ldr_out_of_memory(self->error);
     }

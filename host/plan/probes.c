@@ -33,7 +33,8 @@ static ldr_status answer_probe(void *context, const char *name, bool last, int64
 }
 
 ldr_scope ldr_binding_scope(ldr_binding *binding) {
-    const json_t *config = binding->checkpoint->config;
+    const json_t *config =
+        binding->translated_config ? binding->translated_config : binding->checkpoint->config;
     return (ldr_scope){
         .file = config, .config = config, .probe = answer_probe, .probe_context = binding};
 }

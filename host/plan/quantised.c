@@ -24,7 +24,7 @@ static const struct encoder {
 };
 
 static bool is_gguf(const ldr_binding *binding) {
-    return ldr_equal(ldr_layout_name(binding->layout), "gguf");
+    return binding->layout == LDR_LAYOUT_GGUF;
 }
 
 static bool layout_holds(const ldr_binding *binding, bool ggml_blocks) {

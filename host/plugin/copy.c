@@ -29,7 +29,7 @@ typedef struct field {
 typedef struct row_type {
     size_t size;
     bool (*known)(const void *row); /* whether this host knows its flags; NULL if it has none */
-    field fields[18];
+    field fields[19];
 } row_type;
 
 static bool part_is_known(const void *row) {
@@ -150,7 +150,9 @@ static const row_type family_type = {
      ROWS(OPTIONAL_TABLE, ldr_family, skipped, skip_type),
      ROWS(OPTIONAL_TABLE, ldr_family, layouts, value_type),
      ROWS(OPTIONAL_TABLE, ldr_family, modules, module_type),
-     ROWS(OPTIONAL_TABLE, ldr_family, hf_config, value_type)},
+     ROWS(OPTIONAL_TABLE, ldr_family, hf_config, value_type),
+     ROWS(OPTIONAL_TABLE, ldr_family, to_gguf, value_type),
+     ROWS(OPTIONAL_TABLE, ldr_family, from_gguf, value_type)},
 };
 static const row_type lineage_type = {
     sizeof(ldr_lineage),

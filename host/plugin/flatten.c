@@ -246,6 +246,7 @@ static void inherit_settings(const flattener *self, ldr_tables *tables) {
     }
     if (tables->hf_config.count == 0)
         tables->hf_config = (ldr_table)LDR_TABLE(vocabulary);
+    tables->to_gguf = self->chain[0]->to_gguf;
     tables->stores_tied_head = self->chain[0]->flags & LDR_FAMILY_STORES_TIED_HEAD;
     tables->foreign_config = self->chain[0]->flags & LDR_FAMILY_FOREIGN_CONFIG;
 }

@@ -14,7 +14,8 @@ enum {
     LDR_NAMING_INTERLEAVED = 1 << 1, /* its weights alternate, group by group */
     /* In a group of g rows, the weight's row p * g/2 + m is the tensor's row 2m + p. */
     LDR_NAMING_PAIRED = 1 << 2,
-    LDR_NAMING_UNPAIRED = 1 << 3 /* the other way round */
+    LDR_NAMING_UNPAIRED = 1 << 3, /* the other way round */
+    LDR_NAMING_PLUS_ONE = 1 << 4  /* the tensor holds a vector's values with 1 added */
 };
 
 /* Which tensor of a layout holds a weight, and how. Weights of one name are joined. */
@@ -47,7 +48,7 @@ typedef struct ldr_tables {
     bool stores_tied_head, foreign_config;
     ldr_table rows; /* ldr_weight_row */
     /* As in ldr_family. A layout's name may repeat, and then the first comes before the others. */
-    ldr_table values, layer_values, indices, skipped, layouts, modules, hf_config;
+    ldr_table values, layer_values, indices, skipped, layouts, modules, hf_config, to_gguf;
     size_t most_aliases;
 } ldr_tables;
 

@@ -321,6 +321,8 @@ static ldr_status read_side_file(const ldr_checkpoint *checkpoint, ldr_arena *ar
 ldr_status ldr_quantisation_find(const ldr_checkpoint *checkpoint, ldr_arena *arena,
                                  ldr_quantisation *quantisation, ldr_error *error) {
     *quantisation = (ldr_quantisation){.stated = json_incref(stated_in(checkpoint->config))};
+    if (checkpoint->metadata) /* a GGUF file says it all, whatever lies beside it */
+        return LDR_OK;
     if (!quantisation->stated)
         return read_side_file(checkpoint, arena, quantisation, error);
     quantisation->path = checkpoint->config_path ? checkpoint->config_path : checkpoint->path;

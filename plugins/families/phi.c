@@ -1,4 +1,5 @@
 /* Phi-1 and Phi-2, Phi-3 and Phi-4, and Phi-3.5-MoE. */
+#include "../gguf.h"
 #include "mixtral.h"
 
 /* clang-format off */
@@ -34,6 +35,22 @@ static const ldr_use phi3_uses[] = {
     {&ldr_mlp,       LDR_LAYER "mlp",       .rename = LDR_ONE_GATE_UP("gate_up_proj")},
 };
 
+static const ldr_value phi3_layouts[] = {
+    {"gguf", "tensors: [{name: 'blk.{layer}.attn_qkv', roles: ['attn.q', 'attn.k', 'attn.v']},"
+             "          {name: 'blk.{layer}.ffn_up', roles: ['ffn.gate', 'ffn.up']}]"}};
+static const ldr_value phi3_to_gguf[] = {
+    TO_GGUF("phi3"),
+    {"attention.sliding_window",             "sliding_window ?? 0"},
+    {"rope.scaling.original_context_length", "$original_max_position_embeddings"},
+    {"_rope",                                "null"},
+};
+static const ldr_value phi3_from_gguf[] = {
+    FROM_GGUF(GGUF_IS("phi3"), "phi3", "Phi3"),
+    {"sliding_window",                   GGUF_WINDOW},
+    {"original_max_position_embeddings", "$rope.scaling.original_context_length ?? $context_length"},
+    {"partial_rotary_factor:f32",        "$rope.dimension_count / ($attention.key_length ?? $embedding_length / $attention.head_count)"},
+};
+
 static const ldr_value moe_values[] = {
     {"norm",              "'layer'"},
     {"router_scores",     "'sparsemixer'"},
@@ -53,7 +70,8 @@ static const ldr_family families[] = {
      .uses = LDR_TABLE(phi_uses), .values = LDR_TABLE(phi_values)},
     {"phi3", "$model_type == 'phi3'", &ldr_decoder,
      .defaults = SIZES(32064, 3072, 8192, 32, 32, 4096) "rms_norm_eps: 1e-5, original_max_position_embeddings: 4096",
-     .example = TINY, .uses = LDR_TABLE(phi3_uses), .values = LDR_TABLE(phi3_values)},
+     .example = TINY, .uses = LDR_TABLE(phi3_uses), .values = LDR_TABLE(phi3_values),
+     .layouts = LDR_TABLE(phi3_layouts), GGUF(phi3)},
     {"phimoe", "$model_type == 'phimoe'", &mixtral,
      .defaults = "vocab_size: 32064, intermediate_size: 6400, num_local_experts: 16, router_jitter_noise: 0.01",
      .example = "[{" TINY "num_local_experts: 5}, {attention_bias: true, lm_head_bias: true}]",

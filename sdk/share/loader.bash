@@ -9,13 +9,13 @@ _loader() {
     [[ $previous == = ]] && previous=${COMP_WORDS[COMP_CWORD - 2]}
 
     case $previous in
-    --layout) words="fused hf vllm transformers raw" ;;
+    --layout) words="fused hf vllm transformers gguf raw" ;;
     --dtype) words="auto fp32 fp16 bf16" ;;
     --device) words="auto cpu cuda local" ;;
     --io) words="auto direct buffered" ;;
     --quantize) words="none fp8 fp8-block q8_0 q4_0" ;;
     --checksums) words="auto all none" ;;
-    --format) words="safetensors paddle" ;;
+    --format) words="safetensors gguf paddle" ;;
     --plugin) words=$("$program" plugins 2>/dev/null | sed -n 's/^\([a-z0-9][^ ]*\) .*/\1/p') ;;
     plugins) words="new check" ;;
     serve) words="list unload" ;;

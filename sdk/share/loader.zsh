@@ -4,13 +4,13 @@
 local line section state
 local -a commands options match mbegin mend
 local -A values=(
-  --layout '(fused hf vllm transformers raw)'
+  --layout '(fused hf vllm transformers gguf raw)'
   --dtype '(auto fp32 fp16 bf16)'
   --device '(auto cpu cuda local)'
   --io '(auto direct buffered)'
   --quantize '(none fp8 fp8-block q8_0 q4_0)'
   --checksums '(auto all none)'
-  --format '(safetensors paddle)'
+  --format '(safetensors gguf paddle)'
 )
 
 for line in ${(f)"$(_call_program help $words[1] --help)"}; do

@@ -129,7 +129,7 @@ START_TEST(says_what_a_file_is_instead) {
         {"", "empty"},
         {"version https://git-lfs.github.com/spec/v1\nsize 5\n", "git lfs pull"},
         {"\n<!DOCTYPE html><html>", "web page"},
-        {"GGUF\3", "GGUF"},
+        {"GGUF\3", "truncated"},
         {"\x1F\x8B\x08 and more", "gzip"},
         {"{\"error\": \"Invalid token\"}\n", "starts with \"{\"error\": \"Invalid token\"}\""},
         {"\1\2\3\4\5\6\7\1\2\3", "unknown format"},
@@ -151,8 +151,8 @@ START_TEST(says_what_a_folder_holds_instead) {
     write_text("m/README.md", "");
     assert_fails(open_checkpoint("m"), LDR_ERROR_NOT_FOUND, "holds no model");
     write_text("m/config.json", "{}");
-    write_text("m/q4.gguf", "GGUF");
-    assert_fails(open_checkpoint("m"), LDR_ERROR_MODEL, "q4.gguf is GGUF");
+    write_text("m/q4.ggml", "tjgg");
+    assert_fails(open_checkpoint("m"), LDR_ERROR_MODEL, "q4.ggml is GGML");
     write_weights("m/a.pt", "t");
     write_weights("m/b.pt", "t");
     assert_fails(open_checkpoint("m"), LDR_ERROR_NOT_FOUND, "a.pt and b.pt");

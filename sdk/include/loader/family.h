@@ -132,6 +132,14 @@ typedef struct ldr_family {
     /* ldr_value: keys that an export sets; if empty, vocab_size. "key.{layer}" makes a list with an
      * item for each layer, from its `layer_values`. */
     ldr_table hf_config;
+    /* ldr_value: how its keys in GGUF differ from the usual ones. Neither is inherited. In both, a
+     * null sets nothing, and a whole number is an integer unless its name ends in ":f32".
+     *
+     * to_gguf starts with general.architecture, which the later names leave out. A name that starts
+     * with _ is a check of each layer: it may refuse(), and text is a warning. from_gguf sets keys
+     * of config.json, and reads GGUF's as $attention.head_count. It starts with model_type, which
+     * is null for another family's file. */
+    ldr_table to_gguf, from_gguf;
 } ldr_family;
 
 typedef struct ldr_lineage {
