@@ -5,6 +5,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 /* One run of the pipeline into host memory. */
 typedef struct pass {
@@ -152,6 +153,28 @@ static void mention_divergence(ldr_factor_store *store, const ldr_stored *stored
              stored->file, stored->name);
 }
 
+/* Puts the factor that runs along an interleaved stack's rows in the order of its members. */
+static ldr_status join_rows(const ldr_bound_delta *delta, const ldr_factors *factors,
+                            ldr_error *error) {
+    ldr_geometry whole = ldr_geometry_of(delta->tensor, LDR_UNSPLIT);
+    size_t bytes = (size_t)whole.extent.rows * sizeof(float);
+    float *next = (float *)(delta->outputs_are_columns ? factors->inputs : factors->outputs);
+    float *interleaved = malloc(bytes);
+    if (!interleaved)
+        return ldr_out_of_memory(error);
+    for (int64_t run = 0; run < delta->lora->a->shape[0]; run++) {
+        memcpy(interleaved, next, bytes);
+        ldr_geometry geometry = whole;
+        for (size_t i = 0; i < delta->tensor->count; i++) {
+            ldr_slice slice = ldr_next_slice(&geometry);
+            for (int64_t row = 0, one = 1; row < slice.rows; row++)
+                *next++ = interleaved[ldr_slice_rows(&slice, row, 1, &one).first];
+        }
+    }
+    free(interleaved);
+    return LDR_OK;
+}
+
 static ldr_status load_wanted(ldr_factor_store *store, pass *run, ldr_error *error) {
     for (size_t i = 0; i < store->wanted.count; i++) {
         const ldr_lora_delta *lora = store->binding->deltas[store->wanted.items[i]].lora;
@@ -161,9 +184,13 @@ static ldr_status load_wanted(ldr_factor_store *store, pass *run, ldr_error *err
     }
     ldr_status status = finish_pass(run, error);
     for (size_t i = 0; status == LDR_OK && i < store->wanted.count; i++) {
-        const ldr_lora_delta *lora = store->binding->deltas[store->wanted.items[i]].lora;
-        mention_divergence(store, lora->a, store->factors[store->wanted.items[i]].inputs);
-        mention_divergence(store, lora->b, store->factors[store->wanted.items[i]].outputs);
+        const ldr_bound_delta *delta = &store->binding->deltas[store->wanted.items[i]];
+        const ldr_lora_delta *lora = delta->lora;
+        const ldr_factors *factors = &store->factors[store->wanted.items[i]];
+        mention_divergence(store, lora->a, factors->inputs);
+        mention_divergence(store, lora->b, factors->outputs);
+        if (lora->sheets > 1 && delta->tensor->interleaved)
+            status = join_rows(delta, factors, error);
         if (!lora->magnitude)
             continue;
         ldr_arena scratch = {0};

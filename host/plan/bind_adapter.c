@@ -2,6 +2,8 @@
 #include "host/base/checked.h"
 #include "host/plan/binding.h"
 
+#include <string.h>
+
 typedef struct finder {
     ldr_binding *binding;
     ldr_names names;
@@ -14,7 +16,10 @@ static ldr_status place_delta(finder *find, const ldr_layout_tensor *tensor,
     ldr_binding *binding = find->binding;
     ldr_bound_delta *delta = &binding->deltas[binding->delta_count++];
     *delta = (ldr_bound_delta){lora, tensor, lora->embedding};
-    ldr_geometry geometry = ldr_geometry_of(tensor, LDR_UNSPLIT);
+    /* A stack's factors are put in joined order as they load. Else each row would be a transfer. */
+    ldr_layout_tensor as_loaded = *tensor;
+    as_loaded.interleaved &= lora->sheets == 1;
+    ldr_geometry geometry = ldr_geometry_of(&as_loaded, LDR_UNSPLIT);
     ldr_slice *slices = LDR_NEW(&binding->arena, ldr_slice, tensor->count);
     for (size_t i = 0; slices && i < tensor->count; i++) {
         const ldr_weight *weight = tensor->members[i].weight;
@@ -29,15 +34,49 @@ static ldr_status place_delta(finder *find, const ldr_layout_tensor *tensor,
     return slices ? LDR_OK : ldr_out_of_memory(error);
 }
 
+/* peft wraps a module once for each of its target_parameters, and names the factors after the
+ * wrapper alone: the last parameter's are the module's, the one before has its base_layer's. */
+static const ldr_lora_delta *find_wrapper(const finder *find, const ldr_layout_tensors *form,
+                                          const ldr_layout_tensor *tensor) {
+    const ldr_targets *targets = &find->binding->adapter->targets;
+    const char *last = strrchr(tensor->name, '.');
+    if (!last || !ldr_targets_name_parameter(targets, tensor->name))
+        return NULL;
+    char name[2 * LDR_MAX_NAME_BYTES];
+    size_t module = (size_t)(last + 1 - tensor->name);
+    char *end = mempcpy(name, tensor->name, module);
+    for (const ldr_layout_tensor *later = tensor + 1; later < form->items + form->count; later++) {
+        if (strncmp(later->name, tensor->name, module) != 0 || strchr(later->name + module, '.'))
+            break;
+        if (ldr_targets_name_parameter(targets, later->name) && end < name + LDR_MAX_NAME_BYTES)
+            end = stpcpy(end, "base_layer.");
+    }
+    stpcpy(end, "weight");
+    const ldr_lora_delta *lora = ldr_names_find(&find->names, name, 0);
+    return lora && lora->of_parameter ? lora : NULL;
+}
+
 static ldr_status find_in(finder *find, const ldr_layout_tensors *form, ldr_error *error) {
+    ldr_binding *binding = find->binding;
     for (size_t i = 0; i < form->count; i++) {
         const ldr_layout_tensor *tensor = &form->items[i];
         const ldr_lora_delta *lora = ldr_names_find(&find->names, tensor->name, 0);
-        bool *placed = lora ? &find->placed[lora - find->binding->adapter->changes.items] : NULL;
+        if (!lora || lora->of_parameter)
+            lora = find_wrapper(find, form, tensor);
+        bool *placed = lora ? &find->placed[lora - binding->adapter->changes.items] : NULL;
         /* peft knows no form that reorders the rows of a head. */
         if (!lora || *placed || tensor->members[0].flags & LDR_NAMING_PAIRED)
             continue;
         *placed = true;
+        if (lora->of_parameter) {
+            ldr_lora_delta *settled = ldr_arena_copy(&binding->arena, lora, 1, sizeof *lora);
+            if (!settled)
+                return ldr_out_of_memory(error);
+            LDR_TRY(ldr_adapter_settle(binding->adapter, tensor->name,
+                                       ldr_geometry_of(tensor, LDR_UNSPLIT).sheets, settled,
+                                       error));
+            lora = settled;
+        }
         LDR_TRY(place_delta(find, tensor, lora, error));
     }
     return LDR_OK;
@@ -81,13 +120,44 @@ ldr_status ldr_find_deltas(ldr_binding *binding, ldr_error *error) {
     return status;
 }
 
+/* Whether A runs along the second or the third axis of a stack depends on peft's release and on the
+ * model, but is the same throughout an adapter. Any stack of sheets that are not square shows it.
+ */
+static ldr_status orient_stacks(ldr_binding *binding, ldr_error *error) {
+    const ldr_bound_delta *square = NULL;
+    bool known = false, along_last = false;
+    for (size_t i = 0; i < binding->delta_count && !known; i++) {
+        const ldr_bound_delta *delta = &binding->deltas[i];
+        ldr_geometry geometry = ldr_geometry_of(delta->tensor, LDR_UNSPLIT);
+        if (!delta->lora->of_parameter || !geometry.stacked)
+            continue;
+        known = geometry.extent.rows != geometry.extent.columns;
+        along_last = delta->lora->a->shape[1] ==
+                     (geometry.turned ? geometry.extent.rows : geometry.extent.columns);
+        square = known ? NULL : delta;
+    }
+    if (square)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "%s: the adapter changes only square experts, such as %s, and releases of "
+                        "peft differ in which way such factors lie. Apply this adapter with peft",
+                        square->lora->a->file, square->lora->name);
+    for (size_t i = 0; i < binding->delta_count; i++) {
+        ldr_bound_delta *delta = &binding->deltas[i];
+        ldr_geometry geometry = ldr_geometry_of(delta->tensor, LDR_UNSPLIT);
+        if (delta->lora->of_parameter && geometry.stacked)
+            delta->outputs_are_columns = along_last == geometry.turned;
+    }
+    return LDR_OK;
+}
+
 static ldr_status check_factors(const ldr_bound_delta *delta, ldr_error *error) {
     const ldr_lora_delta *lora = delta->lora;
     ldr_geometry geometry = ldr_geometry_of(delta->tensor, LDR_UNSPLIT);
     int64_t outputs = delta->outputs_are_columns ? geometry.extent.columns : geometry.extent.rows;
     int64_t inputs = delta->outputs_are_columns ? geometry.extent.rows : geometry.extent.columns;
     const ldr_weight_row *row = ldr_first_weight(delta->tensor)->row;
-    if (row->ndim != 2 || geometry.stacked || row->flags & LDR_WEIGHT_NEVER_CAST)
+    if (row->ndim != 2 || (geometry.stacked && !lora->of_parameter) ||
+        row->flags & LDR_WEIGHT_NEVER_CAST)
         return ldr_fail(error, LDR_ERROR_MODEL, "%s: %s is no matrix that an adapter can update",
                         lora->a->file, lora->name);
     ldr_extent lengths = {outputs, 1};
@@ -169,6 +239,7 @@ static ldr_status check_promises(const ldr_binding *binding, const ldr_warnings 
 
 ldr_status ldr_bind_adapter(ldr_binding *binding, const ldr_warnings *warnings, ldr_error *error) {
     const ldr_adapter *adapter = binding->adapter;
+    LDR_TRY(orient_stacks(binding, error));
     for (size_t i = 0; i < binding->delta_count; i++) {
         const ldr_bound_delta *delta = &binding->deltas[i];
         if (delta->lora->a)

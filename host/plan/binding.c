@@ -1,5 +1,6 @@
 #include "host/plan/binding.h"
 
+#include "host/base/text.h"
 #include "host/model/gguf.h"
 
 #include <stdlib.h>
@@ -66,9 +67,11 @@ static void assume_weights(ldr_binding *binding) {
     ldr_dtype dtype = configured_dtype(&schema->scope);
     for (size_t i = 0; i < schema->weights.count; i++) {
         const ldr_weight *weight = &schema->weights.items[i];
+        /* Publishers store a router's matrix like any other, and only its bias in fp32. */
+        uint32_t wide = LDR_WEIGHT_KEEPS_FP32 | LDR_WEIGHT_BUFFER;
         for (int64_t sheet = 0; sheet < weight->sheets; sheet++)
             ldr_origin_of(binding, weight, sheet)->dtype =
-                weight->row->flags & LDR_WEIGHT_KEEPS_FP32 ? LDR_F32 : dtype;
+                (weight->row->flags & wide) == wide ? LDR_F32 : dtype;
     }
     binding->tied = schema->tied && !binding->tables.stores_tied_head;
 }
@@ -104,8 +107,19 @@ static void type_zeros(ldr_binding *binding) {
     }
 }
 
+/* Where transformers holds a model as it is published, the two layouts are one, and share loads. */
+static void merge_equal_layouts(ldr_binding *binding) {
+    ldr_table layouts = binding->tables.layouts;
+    bool differs = false;
+    for (uint32_t i = 0; i < layouts.count; i++)
+        differs |= ldr_equal(LDR_ROWS(ldr_value, layouts)[i].name, "transformers");
+    if (binding->layout == LDR_LAYOUT_TRANSFORMERS && !differs)
+        binding->layout = LDR_LAYOUT_HF;
+}
+
 static ldr_status bind_weights(ldr_binding *binding, const ldr_settings *settings,
                                const ldr_warnings *warnings, ldr_error *error) {
+    merge_equal_layouts(binding);
     LDR_TRY(follow_vocabulary(binding, error));
     LDR_TRY(find_weights(binding, settings, warnings, error));
     if (binding->adapter)

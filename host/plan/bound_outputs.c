@@ -110,7 +110,7 @@ static ldr_status choose_dtype(const ldr_binding *binding, const ldr_layout_tens
                 mixed |= origin->slices[j].stored->dtype != *dtype;
         }
     }
-    if (flags & LDR_WEIGHT_KEEPS_FP32 && wanted != LDR_DTYPE_NONE)
+    if (flags & LDR_WEIGHT_KEEPS_FP32 && wanted != LDR_DTYPE_NONE && (mixed || wanted != *dtype))
         wanted = LDR_F32;
     if (!(flags & LDR_WEIGHT_NEVER_CAST))
         *dtype = cast(mixed ? LDR_F32 : *dtype, wanted);

@@ -13,7 +13,8 @@ typedef struct compiler {
     ldr_transfers *transfers;
     bool out_of_memory;
 
-    int64_t sheet; /* counted within the tensor */
+    int64_t sheet;    /* counted within the tensor */
+    int64_t in_stack; /* the same sheet, counted within the whole model's stack */
     ldr_slice slice;
     const ldr_origin *updated; /* the sheet's origin, if an adapter adds to it; else NULL */
     ldr_factors factors;
@@ -57,12 +58,16 @@ static ldr_update update_at(const compiler *out, int64_t row, int64_t column) {
     bool swapped = out->updated->delta->outputs_are_columns;
     const ldr_factors *factors = &out->factors;
     const float *gains = factors->gains ? factors->gains + (swapped ? column : row) : NULL;
+    int64_t rank = lora->a->shape[0] / lora->sheets, sheet = lora->sheets > 1 ? out->in_stack : 0;
+    int64_t input_pitch = lora->a->shape[1], output_pitch = lora->sheets * lora->b->shape[0];
+    const float *inputs = factors->inputs + sheet * rank * input_pitch;
+    const float *outputs = factors->outputs + sheet * lora->b->shape[0];
     return (ldr_update){
-        .rank = lora->a->shape[0],
-        .row_factors = (swapped ? factors->inputs : factors->outputs) + row,
-        .column_factors = (swapped ? factors->outputs : factors->inputs) + column,
-        .row_pitch = swapped ? lora->a->shape[1] : lora->b->shape[0],
-        .column_pitch = swapped ? lora->b->shape[0] : lora->a->shape[1],
+        .rank = rank,
+        .row_factors = (swapped ? inputs : outputs) + row,
+        .column_factors = (swapped ? outputs : inputs) + column,
+        .row_pitch = swapped ? input_pitch : output_pitch,
+        .column_pitch = swapped ? output_pitch : input_pitch,
         .row_gains = swapped ? NULL : gains,
         .column_gains = swapped ? gains : NULL,
         .scale = lora->scale,
@@ -179,10 +184,10 @@ static void take_sheet(compiler *out, const ldr_binding *binding, ldr_geometry g
                        const ldr_factors *factors) {
     if (geometry.tensor->interleaved && take_together(out, binding, geometry))
         return;
+    out->in_stack = geometry.first_sheet + out->sheet;
     for (size_t member = 0; member < geometry.tensor->count; member++) {
         const ldr_weight *weight = geometry.tensor->members[member].weight;
-        const ldr_origin *origin =
-            ldr_origin_of(binding, weight, geometry.first_sheet + out->sheet);
+        const ldr_origin *origin = ldr_origin_of(binding, weight, out->in_stack);
         out->slice = ldr_next_slice(&geometry);
         out->updated = origin->delta && origin->delta->lora->a ? origin : NULL;
         if (out->updated)

@@ -187,7 +187,6 @@ START_TEST(refuses_what_a_plain_merge_would_get_wrong) {
         {"\"layer_replication\": [[0, 2]]", "layer_replication"},
         {"\"alora_invocation_tokens\": [1]", "aLoRA"},
         {"\"trainable_token_indices\": {\"e\": [1]}", "trainable_token_indices"},
-        {"\"target_parameters\": [\"w\"]", "target_parameters"},
         {"\"lora_bias\": true", "lora_bias"},
         {"\"use_next_years_variant\": true", "use_next_years_variant"},
         {"\"use_rslora\": \"false\"", "use_rslora must be true or false"},

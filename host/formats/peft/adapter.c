@@ -3,7 +3,6 @@
 #include "host/base/text.h"
 #include "host/formats/json_text.h"
 #include "host/formats/limits.h"
-#include "host/formats/peft/config.h"
 
 #include <inttypes.h>
 #include <stdio.h>
@@ -55,7 +54,7 @@ typedef struct draft {
 
 typedef struct adapter_reader {
     ldr_checkpoint *checkpoint;
-    ldr_lora_config config;
+    const ldr_lora_config *config;
     draft *drafts; /* room for one per tensor, so they never move */
     size_t count;
     ldr_map by_name;
@@ -91,7 +90,7 @@ static draft *draft_for(adapter_reader *reader, const char *module, const key_su
     if (found || !name)
         return found;
     found = &reader->drafts[reader->count++];
-    *found = (draft){.change.name = name, .module = module};
+    *found = (draft){.change = {.name = name, .sheets = 1}, .module = module};
     return ldr_map_put(&reader->by_name, name, 0, found) ? found : NULL;
 }
 
@@ -123,8 +122,8 @@ static ldr_status assign_tensor(adapter_reader *reader, const ldr_stored *tensor
     target->b_of_embedding |= suffix->of_embedding && suffix->role == FACTOR_B;
     if (suffix->role == REPLACEMENT || suffix->role == COPY)
         change->replacement_is_trained =
-            ldr_lora_config_saves(&reader->config, module) ||
-            (reader->config.trains_biases && ldr_equal(suffix->changes, "bias"));
+            ldr_lora_config_saves(reader->config, module) ||
+            (reader->config->trains_biases && ldr_equal(suffix->changes, "bias"));
     return LDR_OK;
 }
 
@@ -147,24 +146,36 @@ static ldr_status check_magnitude(const ldr_lora_config *config, const draft *up
     return LDR_OK;
 }
 
+static ldr_status settle_scale(const ldr_lora_config *config, const char *target,
+                               ldr_lora_delta *change, ldr_error *error) {
+    const ldr_stored *a = change->a, *b = change->b;
+    int64_t rank;
+    LDR_TRY(ldr_lora_config_scale(config, target, &rank, &change->scale, error));
+    int64_t runs = rank * change->sheets;
+    if (a->ndim == 2 && b->ndim == 2 && a->shape[0] == runs && b->shape[1] == runs)
+        return LDR_OK;
+    return ldr_fail(error, LDR_ERROR_MODEL,
+                    "%s: %s gives %s the rank %" PRId64 ", so expected lora_A [%" PRId64
+                    ", in] and lora_B [out, %" PRId64 "]; found %s and %s",
+                    a->file, ldr_path_name(config->path), target, rank, runs, runs,
+                    ldr_shape_text(a->shape, a->ndim).text, ldr_shape_text(b->shape, b->ndim).text);
+}
+
 static ldr_status finish_update(const ldr_lora_config *config, draft *update, ldr_error *error) {
     ldr_lora_delta *change = &update->change;
     const ldr_stored *a = change->a, *b = change->b;
     const ldr_stored *any = a ? a : b ? b : change->magnitude;
-    int64_t rank;
     if (!any)
         return LDR_OK;
     if (!a || !b || update->a_of_embedding != update->b_of_embedding)
         return ldr_fail(error, LDR_ERROR_MODEL, "%s holds %s, but its lora_%s is missing",
                         any->file, any->name, a ? "B" : "A");
-    LDR_TRY(ldr_lora_config_scale(config, update->module, &rank, &change->scale, error));
-    if (a->ndim != 2 || b->ndim != 2 || a->shape[0] != rank || b->shape[1] != rank)
-        return ldr_fail(error, LDR_ERROR_MODEL,
-                        "%s: %s gives %s the rank %" PRId64 ", so expected lora_A [%" PRId64
-                        ", in] and lora_B [out, %" PRId64 "]; found %s and %s",
-                        a->file, ldr_path_name(config->path), update->module, rank, rank, rank,
-                        ldr_shape_text(a->shape, a->ndim).text,
-                        ldr_shape_text(b->shape, b->ndim).text);
+    if (change->of_parameter && (config->decomposed || change->magnitude))
+        return ldr_fail(error, LDR_ERROR_MODEL, "%s: peft has no DoRA for target_parameters",
+                        config->path);
+    if (change->of_parameter)
+        return LDR_OK;
+    LDR_TRY(settle_scale(config, update->module, change, error));
     change->embedding = update->a_of_embedding;
     change->transposed = update->a_of_embedding || config->fan_in_fan_out;
     return check_magnitude(config, update, error);
@@ -187,7 +198,8 @@ static ldr_status drop_if_untargeted(adapter_reader *reader, const ldr_targets *
         return LDR_OK;
     reader->updates++;
     LDR_TRY(ldr_targets_judge(targets, update->module, &verdict, error));
-    if (verdict != LDR_NOT_TARGETED)
+    change->of_parameter = targets->parameters.names.count > 0 && verdict != LDR_TARGETED;
+    if (verdict != LDR_NOT_TARGETED || change->of_parameter)
         return LDR_OK;
     change->a = change->b = change->magnitude = NULL;
     if (reader->untargeted++ == 0)
@@ -203,7 +215,7 @@ static ldr_status report_untargeted(const adapter_reader *reader, const ldr_adap
     ldr_error_set(&text, LDR_OK,
                   "%s: target_modules, exclude_modules, layers_to_transform or modules_to_save "
                   "leaves out %zu of the %zu modules that have factors, such as %s",
-                  reader->config.path, reader->untargeted, reader->updates,
+                  reader->config->path, reader->untargeted, reader->updates,
                   reader->first_untargeted);
     if (adapter->changes.count == 0)
         return ldr_fail(error, LDR_ERROR_MODEL,
@@ -231,7 +243,7 @@ static ldr_status collect_changes(adapter_reader *reader, ldr_adapter *adapter,
         draft *update = &reader->drafts[i];
         LDR_TRY(choose_replacement(update, error));
         LDR_TRY(drop_if_untargeted(reader, &adapter->targets, update, error));
-        LDR_TRY(finish_update(&reader->config, update, error));
+        LDR_TRY(finish_update(reader->config, update, error));
         bool changes = update->change.a || update->change.replacement;
         if (changes && !LDR_PUSH(&adapter->changes, update->change))
             return ldr_out_of_memory(error);
@@ -282,9 +294,9 @@ ldr_status ldr_adapter_read(ldr_adapter *adapter, ldr_add_file_fn *add_file,
                             const ldr_warnings *warnings, ldr_error *error) {
     ldr_checkpoint *checkpoint = &adapter->checkpoint;
     LDR_TRY(read_config(checkpoint, error));
-    adapter_reader reader = {.checkpoint = checkpoint};
+    adapter_reader reader = {.checkpoint = checkpoint, .config = &adapter->config};
     ldr_status status =
-        ldr_lora_config_read(checkpoint->config_path, checkpoint->config, &reader.config, error);
+        ldr_lora_config_read(checkpoint->config_path, checkpoint->config, &adapter->config, error);
     if (status == LDR_OK)
         status = add_tensors(checkpoint, add_file, warnings, error);
     if (status == LDR_OK)
@@ -292,7 +304,6 @@ ldr_status ldr_adapter_read(ldr_adapter *adapter, ldr_add_file_fn *add_file,
     if (status == LDR_OK)
         status = collect_changes(&reader, adapter, warnings, error);
     ldr_map_free(&reader.by_name);
-    ldr_lora_config_free(&reader.config);
     return status;
 }
 
@@ -308,8 +319,16 @@ ldr_status ldr_adapter_promises(const ldr_adapter *adapter, const char *name, bo
     return LDR_OK;
 }
 
+ldr_status ldr_adapter_settle(const ldr_adapter *adapter, const char *parameter, int64_t sheets,
+                              ldr_lora_delta *delta, ldr_error *error) {
+    delta->name = parameter;
+    delta->sheets = sheets;
+    return settle_scale(&adapter->config, parameter, delta, error);
+}
+
 void ldr_adapter_close(ldr_adapter *adapter) {
     ldr_targets_free(&adapter->targets);
+    ldr_lora_config_free(&adapter->config);
     ldr_checkpoint_close(&adapter->checkpoint);
     free(adapter->changes.items);
     *adapter = (ldr_adapter){0};

@@ -59,7 +59,6 @@ static const char *unsupported_option(const char *key) {
         {"alora_invocation_tokens", "an aLoRA acts only after those tokens, so no merge is right"},
         {"arrow_config", "Arrow routes between adapters, so no merge is right"},
         {"trainable_token_indices", "it replaces single rows of the embedding"},
-        {"target_parameters", "it adapts parameters rather than modules"},
         {"lora_bias", "it adds a bias to B"},
         {"use_qalora", "QALoRA pools the inputs of a quantised base"},
         {"use_bdlora", "BD-LoRA stores block-diagonal factors"},

@@ -40,6 +40,8 @@ static ldr_status read_layers_pattern(const json_t *value, ldr_targets *targets,
 }
 
 static ldr_status read_keys(const json_t *root, ldr_targets *targets, ldr_error *error) {
+    const json_t *parameters = json_object_get(root, "target_parameters");
+    LDR_TRY(read_set(json_is_array(parameters) ? parameters : NULL, &targets->parameters, error));
     LDR_TRY(read_set(json_object_get(root, "target_modules"), &targets->included, error));
     LDR_TRY(read_set(json_object_get(root, "exclude_modules"), &targets->excluded, error));
     const json_t *layers = json_object_get(root, "layers_to_transform");
@@ -76,6 +78,11 @@ static ldr_status set_has(const ldr_module_set *set, const char *module, bool *h
         found = ldr_map_get(&set->names, end, 0);
     *has = found != NULL;
     return LDR_OK;
+}
+
+bool ldr_targets_name_parameter(const ldr_targets *targets, const char *parameter) {
+    bool named = false;
+    return set_has(&targets->parameters, parameter, &named, NULL) == LDR_OK && named;
 }
 
 static bool lies_in_saved_module(const ldr_targets *targets, const char *module) {
@@ -144,6 +151,7 @@ ldr_status ldr_targets_judge(const ldr_targets *targets, const char *module, ldr
 void ldr_targets_free(ldr_targets *targets) {
     ldr_map_free(&targets->included.names);
     ldr_map_free(&targets->excluded.names);
+    ldr_map_free(&targets->parameters.names);
     ldr_regex_free(&targets->included.expression);
     ldr_regex_free(&targets->excluded.expression);
     ldr_regex_free(&targets->layer_number);

@@ -17,6 +17,7 @@ typedef struct ldr_targets {
     bool stated; /* and understood */
     bool ties_ends;
     ldr_module_set included, excluded;
+    ldr_module_set parameters; /* target_parameters */
     const json_t *saved, *layers;
     ldr_characters layers_text;
     ldr_regex layer_number;
@@ -30,6 +31,7 @@ ldr_status ldr_targets_read(const json_t *root, const ldr_warnings *warnings, ld
 /* Fails only for lack of memory. */
 ldr_status ldr_targets_judge(const ldr_targets *targets, const char *module, ldr_targeting *verdict,
                              ldr_error *error);
+bool ldr_targets_name_parameter(const ldr_targets *targets, const char *parameter);
 void ldr_targets_free(ldr_targets *targets);
 
 #endif

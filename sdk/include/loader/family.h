@@ -42,7 +42,7 @@ enum {
     LDR_WEIGHT_TRANSPOSED = 1 << 1,  /* if linear, it is stored as [inputs, outputs] */
     LDR_WEIGHT_INTERLEAVED = 1 << 2, /* weights of one stored name alternate, group by group */
     LDR_WEIGHT_BUFFER = 1 << 3,      /* it is loaded, but is not counted as a parameter */
-    LDR_WEIGHT_KEEPS_FP32 = 1 << 4,  /* a cast gives fp32, whichever dtype is asked for */
+    LDR_WEIGHT_KEEPS_FP32 = 1 << 4,  /* any cast of it gives fp32 */
     LDR_WEIGHT_NEVER_CAST = 1 << 5   /* it keeps its stored dtype, which may be an integer */
 };
 
