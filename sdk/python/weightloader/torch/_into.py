@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -14,6 +13,7 @@ from .._model import Model, Progress
 from .._options import Options, PathLike, Report
 from .._tensors import Entry
 from ._fill import Target, bytes_of, fill, merged, torch_dtype
+from ._layouts import in_live_layout, stacks_experts
 from ._names import Slot, pair, pair_module
 from ._replicas import Replicas, open_directly
 
@@ -110,13 +110,19 @@ def load_into(
 ) -> Report:
     """Reads `model` straight into a module's tensors, each in its own dtype and on its own device.
 
-    Names are those of the `hf` layout unless `layout` says otherwise. Nothing is written until
-    every name and shape has been checked; after a later failure the contents are undefined.
+    Without `layout`, names are those of `hf`, or of `transformers` for one of its models. Nothing
+    is written until every name and shape has been checked; after a later failure the contents are
+    undefined.
     Returns the load's report, with the `missing` and `unexpected` names that `strict=False` allows.
     """
 
     def prepare() -> tuple[_Filling, Report, list[torch.Tensor]]:
-        filling = _Filling(model, with_layout(options), tp_group)
+        filling = in_live_layout(
+            lambda settings: _Filling(model, settings, tp_group),
+            model,
+            options,
+            stacked=type(module).__module__.startswith("transformers.") and stacks_experts(),
+        )
         if isinstance(module, torch.nn.Module):
             pairing = pair_module(module, filling.entries)
         else:
@@ -140,8 +146,3 @@ def load_into(
     report = merged(info, filled, time.perf_counter() - start)
     emit_warnings(report["warnings"])
     return report
-
-
-def with_layout(options: Mapping[str, object]) -> dict[str, Any]:
-    """Modules have Hugging Face's names, unless the caller says otherwise."""
-    return {**options, "layout": options.get("layout") or "hf"}

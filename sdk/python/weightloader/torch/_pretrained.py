@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -15,7 +16,7 @@ from .._api import load
 from .._errors import ModelError, UsageError
 from .._options import PathLike, Report
 from ._files import as_torch
-from ._into import with_layout
+from ._layouts import brings_code, in_live_layout, stacks_experts
 from ._names import Slot, pair_module
 
 if TYPE_CHECKING:
@@ -60,16 +61,20 @@ def from_pretrained(
 ) -> PreTrainedModel:
     """A model in evaluation mode, with no random initialisation and no copy of its weights.
 
-    `options` are those of `weightloader.load`. `model_class` is AutoModelForCausalLM by default.
+    `options` are those of `weightloader.load`. `model_class` is AutoModelForCausalLM by default, or
+    AutoModelForImageTextToText for a model with a vision tower.
     """
-    from transformers import AutoModelForCausalLM
-
-    weights = load(model, **with_layout(options))
+    weights = in_live_layout(
+        lambda settings: load(model, **settings),
+        model,
+        options,
+        stacked=stacks_experts() and not (trust_remote_code and brings_code(model, options)),
+    )
     info = weights.info
-    if info["tp"] * info["pp"] > 1 or info["layout"] == "fused":
+    if info["tp"] * info["pp"] > 1 or info["layout"] in ("fused", "vllm", "gguf"):
         raise UsageError(
             "a transformers model needs whole tensors with Hugging Face's names, so "
-            "from_pretrained takes no tp, pp or fused layout; use weightloader.load or load_into"
+            "from_pretrained takes no tp, pp or engine's layout; use weightloader.load or load_into"
         )
     tensors = as_torch(weights)
     dtype = _main_dtype(tensors.values())
@@ -78,7 +83,7 @@ def from_pretrained(
     if attn_implementation:
         arguments["attn_implementation"] = attn_implementation
     with _BUILDING, torch.device("cpu"), _WithoutWeights():
-        live = _build(model_class or AutoModelForCausalLM, config, trust_remote_code, arguments)
+        live = _build(model_class or _usual_class(config), config, trust_remote_code, arguments)
 
     pairing = pair_module(live, weights)
     if live.base_model is live:  # a base model leaves the checkpoint's head unused
@@ -86,8 +91,9 @@ def from_pretrained(
         if any(name.startswith(inner) for name in weights):
             pairing.unexpected = [name for name in pairing.unexpected if name.startswith(inner)]
     pairing.require_complete(str(model))
+    wide = _kept_in_fp32(live, dtype)
     for slot in pairing.slots:
-        _assign(live, slot, tensors)
+        _assign(live, slot, tensors, any(re.search(pattern, slot.names[0]) for pattern in wide))
     _place_buffers(live, info)
     _read_generation_config(live, info)
     live.eval()
@@ -110,6 +116,8 @@ def _configuration(info: Report, trust_remote_code: bool) -> PretrainedConfig:
     if not info.get("config"):
         raise ModelError(f"{info['path']} has no config.json, which transformers needs")
     values = json.loads(info["config"], object_hook=_special_float)
+    if values.get("model_type") == "mistral" and "layer_types" in values:  # as AutoConfig does
+        values["model_type"] = "ministral"
     model_type = values.get("model_type")
     if trust_remote_code and values.get("auto_map") and "://" in info["folder"]:
         raise UsageError(
@@ -135,6 +143,15 @@ def _special_float(value: dict[str, Any]) -> object:
     return float(value["__float__"]) if value.keys() == {"__float__"} else value
 
 
+def _usual_class(config: PretrainedConfig) -> Any:
+    import transformers
+
+    with_tower = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if with_tower and hasattr(config, "vision_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
+
+
 def _build(
     model_class: Any, config: PretrainedConfig, trust_remote_code: bool, arguments: dict[str, Any]
 ) -> PreTrainedModel:
@@ -146,12 +163,23 @@ def _build(
     return live
 
 
-def _assign(live: PreTrainedModel, slot: Slot, tensors: Mapping[str, torch.Tensor]) -> None:
+def _kept_in_fp32(live: PreTrainedModel, dtype: torch.dtype) -> list[str]:
+    """Patterns of the tensors that transformers widens as it loads, though not as it builds."""
+    kept = list(live._keep_in_fp32_modules_strict or ()) if dtype.itemsize == 2 else []
+    if dtype == torch.float16:
+        kept += live._keep_in_fp32_modules or ()
+    return [pattern.replace("*", ".*") for pattern in kept]
+
+
+def _assign(
+    live: PreTrainedModel, slot: Slot, tensors: Mapping[str, torch.Tensor], wide: bool
+) -> None:
     """Tied names stay one parameter, unless the checkpoint holds different values for them."""
     made: list[torch.Tensor] = []
     first = next(iter(slot.stored.values()))
+    dtype = torch.float32 if wide else slot.tensor.dtype
     for name in slot.names:
-        value = tensors[slot.stored.get(name, first).name].to(slot.tensor.dtype)
+        value = tensors[slot.stored.get(name, first).name].to(dtype)
         if not (made and _same(made[0], value)):
             if isinstance(slot.tensor, torch.nn.Parameter):
                 value = torch.nn.Parameter(value, slot.tensor.requires_grad)
@@ -204,3 +232,6 @@ def _read_generation_config(live: PreTrainedModel, info: Report) -> None:
         live.generation_config = GenerationConfig.from_dict(json.loads(info["generation_config"]))
     elif Path(info["folder"], "generation_config.json").is_file():
         live.generation_config = GenerationConfig.from_pretrained(info["folder"])
+    else:  # older files keep sampling keys in config.json, and the configuration class drops them
+        values = json.loads(info["config"], object_hook=_special_float)
+        live.generation_config = GenerationConfig.from_model_config(values)
