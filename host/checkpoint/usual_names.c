@@ -10,6 +10,7 @@ const char *const ldr_usual_adapter_names[] = {ADAPTER_NAMES, NULL};
 
 static const char *const model_names[] = {
     "config.json",
+    "generation_config.json",
     "params.json",
     "model.safetensors",
     "model.safetensors.index.json",

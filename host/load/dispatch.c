@@ -18,7 +18,7 @@ enum {
     STALLS_TO_DEEPEN = 3,
     MAX_BATCH = 32,
     /* A request over the network may bring this part more than is wanted, to save further ones. */
-    SKIPPED_PART = 16
+    SKIPPED_PART = 32
 };
 #define STALL_SECONDS 0.001
 

@@ -168,14 +168,16 @@ def shares(verdicts: Verdicts) -> None:
             f"{server}/{m.name}" for m in (models.generated(), models.sharded_experts())
         )
         print("What is fetched, with that delay")
-        for url, split in ((dense, "--pp"), (experts, "--pp"), (experts, "--ep")):
-            loads = [report(url, "--device", "cpu", split, 4, "--rank", rank) for rank in range(4)]
+        for url, split in ((dense, "--pp 4"), (experts, "--pp 4"), (experts, "--tp 4 --ep 4")):
+            loads = [
+                report(url, "--device", "cpu", *split.split(), "--rank", rank) for rank in range(4)
+            ]
             worst = max(loads, key=lambda load: load["profile"]["network"]["bytes"] / load["bytes"])
             network, kept = worst["profile"]["network"], worst["bytes"]
             requests, seconds = network["requests"], worst["seconds"]
             print(f"  {kept / MIB:.0f} MiB in {requests} requests, {seconds:.2f} s")
             beyond = 100 * (network["bytes"] / kept - 1)
-            verdicts.at_most(f"beyond what is kept: {Path(url).name} {split} 4", beyond, 10, " %")
+            verdicts.at_most(f"beyond it: {Path(url).name} {split}", beyond, 10, " %")
         times = []
         for _ in range(ROUNDS):
             start = time.perf_counter()

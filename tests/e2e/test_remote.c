@@ -1,5 +1,6 @@
 /* Each kind of URL gives what the disk gives, and fetches little more than it keeps. */
 #include "tests/support/pickles.h"
+#include "tests/support/quantised.h"
 #include "tests/support/remote.h"
 
 #include <stdio.h>
@@ -54,6 +55,16 @@ START_TEST(every_format_gives_the_bytes_on_disk) {
     };
     for (size_t i = 0; i < LDR_COUNT(loads); i++)
         assert_loads_as(url_of(server, _i, loads[i][0]), loads[i][0], loads[i][1]);
+}
+END_TEST
+
+START_TEST(quantised_folders_give_the_bytes_on_disk) {
+    const origin *server = start_services(NULL);
+    write_quantised((test_encoding)_i, &QUANTISED_MODEL, NULL);
+    static const char *const settings[] = {"layout=hf", "dequantize=true tp=2", "pp=2 rank=1"};
+    for (int kind = 0; kind < URL_KINDS; kind++)
+        for (size_t i = 0; i < LDR_COUNT(settings); i++)
+            assert_loads_as(url_of(server, kind, "model"), "model", settings[i]);
 }
 END_TEST
 
@@ -205,6 +216,7 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, every_format_gives_the_bytes_on_disk, 0, URL_KINDS);
+    tcase_add_loop_test(tests, quantised_folders_give_the_bytes_on_disk, 0, TEST_ENCODINGS);
     tcase_add_loop_test(tests, an_adapter_may_be_a_url, 0, URL_KINDS);
     tcase_add_loop_test(tests, every_command_takes_a_url, 0, URL_KINDS);
     tcase_add_loop_test(tests, a_plan_fetches_headers_and_a_stage_its_share, 0, URL_KINDS);

@@ -163,9 +163,9 @@ def test_huggingface_hub_finds_what_was_cached(loader, smollm, tmp_path):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("split", ["--pp", "--ep"])
+@pytest.mark.parametrize("split", ["--pp 4", "--tp 4 --ep 4"])
 def test_a_rank_of_a_real_model_fetches_its_share(loader, split, tmp_path):
-    arguments = (f"hf://{GRANITE}", "--device", "cpu", split, 4, "--rank", 1)
+    arguments = (f"hf://{GRANITE}", "--device", "cpu", *split.split(), "--rank", 1)
     env = {"HF_HUB_CACHE": str(tmp_path)}
     result = loader("plan", *arguments, env=env, status=None)
     if "cannot read" in result.stderr:

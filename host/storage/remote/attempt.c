@@ -127,10 +127,21 @@ static bool take_refusal(ldr_attempt *attempt, const char *bytes, size_t length)
     return attempt->position < MAX_REFUSAL_BYTES;
 }
 
+/* For as long as a fast server keeps the socket full, libcurl would go on reading. The end of a
+ * reply is always taken, because one that ends while it is paused loses its connection. */
+static bool is_far_ahead(const ldr_attempt *attempt) {
+    const ldr_fetch *fetch = attempt->fetch;
+    return fetch->file && fetch->body.count >= RECEIVE_BYTES &&
+           attempt->position + RECEIVE_BYTES < fetch->end;
+}
+
 static size_t on_body(char *bytes, size_t one, size_t length, void *context) {
     (void)one;
     ldr_attempt *attempt = context;
     const ldr_fetch *fetch = attempt->fetch;
+    attempt->paused = is_far_ahead(attempt);
+    if (attempt->paused)
+        return CURL_WRITEFUNC_PAUSE;
     attempt->unheard += length;
     if (attempt->unheard >= SIGN_OF_LIFE_BYTES) {
         atomic_fetch_add(&fetch->site->remote->received, attempt->unheard);

@@ -26,6 +26,7 @@ typedef struct ldr_attempt {
     bool at_home;    /* it goes to the service's own origin, with its credentials */
     bool remembered; /* it goes where an earlier request was redirected to */
     bool without_ca_file;
+    bool paused;    /* until a window wants more than has arrived */
     uint64_t asked; /* the first byte */
 
     ldr_reply reply;

@@ -257,18 +257,23 @@ static void note_acceptance(ldr_fetch *fetch) {
         remember_location(fetch, attempt->request.url);
 }
 
+static ldr_status finish(ldr_attempt *attempt, CURLcode result, ldr_progress *progress,
+                         ldr_error *error) {
+    ldr_fetch *fetch = attempt->fetch;
+    ldr_attempt_conclude(attempt, result);
+    note_acceptance(fetch);
+    ldr_status status = answer(fetch, result, progress, error);
+    ldr_attempt_end(fetch);
+    return status;
+}
+
 static ldr_status answer_finished(ldr_client *client, ldr_progress *progress, ldr_error *error) {
     int left;
     for (const CURLMsg *message; (message = ldr_curl.multi_info_read(client->multi, &left));) {
         ldr_attempt *attempt;
         CURLcode result = message->data.result;
         ldr_curl.easy_getinfo(message->easy_handle, CURLINFO_PRIVATE, &attempt);
-        ldr_fetch *fetch = attempt->fetch;
-        ldr_attempt_conclude(attempt, result);
-        note_acceptance(fetch);
-        ldr_status status = answer(fetch, result, progress, error);
-        ldr_attempt_end(fetch);
-        LDR_TRY(status);
+        LDR_TRY(finish(attempt, result, progress, error));
     }
     return LDR_OK;
 }
@@ -349,10 +354,18 @@ ldr_status ldr_fetch_window(ldr_client *client, ldr_fetch *fetch, uint64_t offse
     fetch->stop = offset + length;
     fetch->buffer = buffer;
     ldr_fetch_deliver(fetch, fetch->body_offset, fetch->body.items, fetch->body.count);
-    if (fetch->next < fetch->stop)
-        fetch->body.count = 0;
-    if (fetch->attempt) /* the silence since the last window was this side's */
-        fetch->attempt->heard_at = uv_hrtime();
+    if (fetch->next == fetch->stop)
+        return LDR_OK;
+    fetch->body.count = 0;
+    ldr_attempt *attempt = fetch->attempt;
+    if (attempt) /* the silence since the last window was this side's */
+        attempt->heard_at = uv_hrtime();
+    if (attempt && attempt->paused) {
+        attempt->paused = false;
+        CURLcode result = ldr_curl.easy_pause(attempt->easy, CURLPAUSE_CONT);
+        if (result != CURLE_OK)
+            LDR_TRY(finish(attempt, result, progress, error));
+    }
     return run(client, fetch, 1, 1, progress, error);
 }
 

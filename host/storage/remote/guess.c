@@ -6,8 +6,7 @@
 
 #include <stdlib.h>
 
-/* Small servers drop the connections that come at once beyond a few. */
-enum { AT_ONCE = 6, NUMBERS_PER_WAVE = 8, MAX_NUMBER = 4096 };
+enum { NUMBERS_PER_WAVE = 8, MAX_NUMBER = 4096 };
 
 typedef LDR_LIST(ldr_node *) node_list;
 
@@ -22,7 +21,7 @@ static ldr_node *child_by_pattern(ldr_node *folder, const char *pattern, int num
 
 /* Some servers answer every URL with their front page. */
 static ldr_status try_names(const node_list *names, bool *any, ldr_error *error) {
-    LDR_TRY(ldr_probe(names->items, names->count, AT_ONCE, false, error));
+    LDR_TRY(ldr_probe(names->items, names->count, LDR_HEADERS_AT_ONCE, false, error));
     *any = false;
     for (size_t i = 0; i < names->count; i++) {
         ldr_node *node = names->items[i];
