@@ -45,6 +45,14 @@ def generated(name: str = DEFAULT) -> Path:
     )
 
 
+def granite() -> Path:
+    """The one real model: a mixture of experts, from the hub."""
+    from huggingface_hub import snapshot_download
+
+    name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+    return Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+
+
 def tensors_of(name: str) -> dict:
     from safetensors.torch import load_file
 
@@ -111,10 +119,10 @@ def many_tensors(count: int) -> Path:
     return cached(f"tensors-{count}", write)
 
 
-def sharded_experts(layers: int = 160, experts: int = 128) -> Path:
-    """A Mixtral of 2.1 GB with a shard for each layer, whose headers are as long as those of the
-    largest models. Its weights are holes, and take no room."""
-    hidden, ffn, vocabulary = 256, 64, 1000
+def sharded_experts(layers: int = 160, hidden: int = 256) -> Path:
+    """A Mixtral, of 2.1 GB by default, with a shard for each layer, whose headers are as long as
+    those of the largest models. Its weights are holes, and take no room."""
+    experts, ffn, vocabulary = 128, hidden // 4, 1000
 
     def layer(number: int) -> dict[str, list[int]]:
         shapes = {f"self_attn.{name}_proj": [hidden, hidden] for name in "qkvo"}
@@ -157,7 +165,7 @@ def sharded_experts(layers: int = 160, experts: int = 128) -> Path:
         (out / "config.json").write_text(json.dumps(config))
         (out / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
 
-    return cached(f"experts-{layers}-shards", write)
+    return cached(f"experts-{layers}-shards-{hidden}-wide", write)
 
 
 def configuration(layers: int) -> Path:

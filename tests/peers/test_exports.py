@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from sdk_support import weightloader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 
@@ -25,3 +27,31 @@ def test_transformers_opens_a_sharded_hf_export(loader, smollm, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
     with pytest.raises((OSError, ValueError), match=r"config\.json"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+OWN_LAYOUT = """
+otherwise: hf
+tensors: [
+  {name: "blocks.{layer}.kvq", roles: ["attn.k", "attn.v", "attn.q"]}
+  {name: "blocks.{layer}.down", roles: ["ffn.down"], transpose: true}
+]
+"""
+
+
+@pytest.mark.parametrize("own", [False, True], ids=["vllm", "file"])
+def test_an_engines_layout_exports_back_to_the_original(loader, smollm, own, tmp_path):
+    original = load_file(smollm / "model.safetensors")
+    layout = tmp_path / "mine.hjson" if own else "vllm"
+    (tmp_path / "mine.hjson").write_text(OWN_LAYOUT)
+    name = "blocks.7.kvq.weight" if own else "model.layers.7.self_attn.qkv_proj.weight"
+    parts = [
+        original[f"model.layers.7.self_attn.{x}_proj.weight"] for x in ("kvq" if own else "qkv")
+    ]
+    weights = weightloader.load(smollm, layout=layout, device="cpu")
+    assert torch.equal(torch.from_dlpack(weights[name]), torch.cat(parts))
+
+    loader("export", smollm, "--out", tmp_path / "ranks", "--layout", layout, "--tp=3")
+    (tmp_path / "mine.hjson").unlink()
+    loader("export", tmp_path / "ranks", "--out", tmp_path / "back", "--layout=hf")
+    back = load_file(tmp_path / "back/model.safetensors")
+    torch.testing.assert_close(back, original, rtol=0, atol=0)

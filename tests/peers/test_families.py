@@ -153,6 +153,8 @@ def test_absent_keys_have_transformers_defaults(loader, model_type, tmp_path):
     bare = {"model_type": model_type}
     if model_type in tiny_families.WITH_TOWERS:
         bare |= {"text_config": {}, "vision_config": {}}
+    if model_type in ("ministral", "glm4_moe"):  # their defaults alone make no working model
+        bare["head_dim"] = 128
     config = transformers.AutoConfig.for_model(**json.loads(json.dumps(bare)))
     config.save_pretrained(tmp_path / "spelt")
     (tmp_path / "config.json").write_text(json.dumps(bare))
@@ -164,7 +166,9 @@ def test_absent_keys_have_transformers_defaults(loader, model_type, tmp_path):
         for at in (tmp_path, tmp_path / "spelt")
     )
     for model in (found, expected):
-        (model["rope_scaling"] or {}).pop("rope_theta", None)
+        for scaling in (model["rope_scaling"], *model.get("per_layer", {}).get("rope_scaling", ())):
+            for repeated in ("rope_theta", "type", "max_position_embeddings"):
+                (scaling or {}).pop(repeated, None)
     assert found == expected
 
 
