@@ -1,7 +1,6 @@
 """Has a real vLLM build and load models, and gives back their parameters.
 
-Any Python can import this: vLLM runs in the environment that scripts/vllm-environment makes.
-Starting it is what takes time, so give one call of `load_models` all the jobs.
+vLLM runs in another process, in the environment that scripts/vllm-environment makes.
 """
 
 import json
@@ -46,10 +45,12 @@ def environment(**changes):
 def load_models(jobs, timeout=1800):
     """Runs `jobs`, a dictionary by label, and gives by label a list with a result for each rank.
 
+    Jobs at tp 1 run before those at tp 2, which have new processes.
     A job has `model`, a folder, and may have:
 
         tp, pp     its ranks; rank = stage * tp + position
         args       more of vLLM's EngineArgs: dtype, enable_expert_parallel, load_format, ...
+        env        variables that are set while it runs
         dump       a path with "{rank}" in it, where each rank saves its parameters as safetensors
         processed  true to take the parameters after vLLM has repacked them for its kernels
         call       "module:function", run as function(job, config) in place of all that
@@ -73,14 +74,28 @@ def load_models(jobs, timeout=1800):
         return json.loads((Path(folder) / "results.json").read_text())
 
 
+def needs(make_jobs):
+    """Decorates a test. `make_jobs(stock, **parameters)` lists the jobs of its `results`."""
+
+    def decorate(test):
+        test.make_jobs = make_jobs
+        return test
+
+    return decorate
+
+
 def ours(job, **extra):
     """The same job through the plugin, with `extra` as its configuration."""
     arguments = {"load_format": "weightloader", "model_loader_extra_config": extra}
-    return job | {"args": job.get("args", {}) | arguments}
+    kept = {key: value for key, value in job.items() if key != "dump"}
+    return kept | {"args": job.get("args", {}) | arguments}
 
 
-def parameters(results, label):
-    """By rank."""
-    for result in results[label]:
+def parameters(ranks):
+    for result in ranks:
         assert "error" not in result, result["error"]
-    return [result["parameters"] for result in results[label]]
+    return [result["parameters"] for result in ranks]
+
+
+def error_of(ranks):
+    return ranks[0]["error"].splitlines()[-1]

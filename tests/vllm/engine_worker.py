@@ -10,6 +10,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import save_file
@@ -92,10 +93,10 @@ def load(job, config):
         else:
             loader, model = create(config)
             loader.load_weights(model, config.model_config)
-    if "dump" in job:
+    if dump := job.get("dump", "").format(rank=torch.distributed.get_rank()):
         tensors = {name: item.detach().contiguous() for name, item in model.named_parameters()}
-        save_file(tensors, job["dump"].format(rank=torch.distributed.get_rank()))
-    return {"parameters": digests(model)}
+        save_file(tensors, dump)
+    return {"parameters": digests(model), "dump": dump}
 
 
 def run_job(job, config):
@@ -104,7 +105,7 @@ def run_job(job, config):
         module, name = job["call"].split(":")
         function = getattr(importlib.import_module(module), name)
     try:
-        with using(config):
+        with using(config), mock.patch.dict(os.environ, job.get("env", {})):
             return function(job, config)
     except Exception:
         return {"error": traceback.format_exc()}
@@ -148,7 +149,7 @@ def main(folder):
             results[label] = [{"error": traceback.format_exc()}] * (tp * pp)
         else:
             splits.setdefault((tp, pp), {})[label] = job, config
-    for (tp, pp), work in splits.items():
+    for (tp, pp), work in sorted(splits.items()):
         results |= run_split(work, tp * pp, folder / f"{tp}x{pp}")
     (folder / "results.json").write_text(json.dumps(results))
 

@@ -3,7 +3,6 @@
 import json
 import os
 import signal
-import socket
 import subprocess
 import time
 import urllib.request
@@ -11,8 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from engine import PYTHON, environment, load_models, require_vllm
+from engine import PYTHON, environment, needs, ours, parameters, require_vllm
 from huggingface_hub import snapshot_download
+from servers import free_ports
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -30,21 +30,16 @@ def revision_of(name):
         pytest.skip(f"the hub does not serve {name}: {type(error).__name__}: {error}")
 
 
+def both_loaders(stock, name):
+    job = {"model": name, "args": {"revision": revision_of(name)}}
+    return [job, ours(job)]
+
+
+@needs(both_loaders)
 @pytest.mark.parametrize("name", [SMOLLM, pytest.param(GRANITE, marks=pytest.mark.full)])
-def test_parameters_are_the_default_loaders(name):
-    arguments = {"revision": revision_of(name)}
-    jobs = {
-        load_format: {"model": name, "args": arguments | {"load_format": load_format}}
-        for load_format in ("auto", "weightloader")
-    }
-    results = load_models(jobs)
-    assert "parameters" in results["auto"][0], results["auto"][0]["error"]
-    assert results["weightloader"] == results["auto"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+def test_parameters_are_the_default_loaders(name, results):
+    expected, found = map(parameters, results)
+    assert found == expected
 
 
 def complete(port):
@@ -60,7 +55,7 @@ def complete(port):
 
 
 def served_tokens(name, load_format, log, *flags):
-    port = free_port()
+    (port,) = free_ports(1)
     command = [PYTHON.with_name("vllm"), "serve", name, "--load-format", load_format, *flags]
     command += ["--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
     command += ["--max-model-len", "64", "--max-num-batched-tokens", "64", "--max-num-seqs", "1"]

@@ -1,62 +1,92 @@
-"""The plugin's `lora` and `url`, against the default loader on an ordinary folder."""
+"""The plugin's `lora`, `url` and `server`, against the default loader on an ordinary folder."""
 
-import shutil
-import sys
-from contextlib import ExitStack
-
-import families
 import pytest
 import variants
-from engine import HERE, load_models, ours, parameters, require_vllm
+from engine import needs, ours, parameters
 
-sys.path.append(str(HERE.parent / "peers"))
-import servers
-
-ADAPTED = ["qwen2", "gpt2"]  # the second is stored transposed, with square matrices
 SETTINGS = {"tp 1": {}, "tp 2": {"tp": 2}, "float16": {"args": {"dtype": "float16"}}}
+COUNTING = {"call": "scenarios:counting_reads"}
+RELOADING = {"call": "scenarios:reloading"}
 
 
-def adapter_jobs(folder):
-    jobs = {}
-    for family in ADAPTED:
-        base, adapter, merged = variants.adapted(family, folder / family)
-        jobs[f"{family} base"] = {"model": base}
-        for name, job in SETTINGS.items():
-            jobs[f"{family} {name} merged"] = job | {"model": merged}
-            jobs[f"{family} {name}"] = ours(job | {"model": base}, lora=adapter)
-    return jobs
+def adapter_jobs(stock, family, setting):
+    base, adapter, merged = stock.once(variants.adapted, family)
+    job = SETTINGS.get(setting, {})
+    server = {"server": stock.server} if setting == "server" else {}
+    with_adapter = ours(job | {"model": base}, lora=adapter, **server)
+    return [job | {"model": base}, job | {"model": merged}, with_adapter]
 
 
-def url_jobs(folder, url):
-    families.write("mixtral", folder / "remote")
-    (folder / "local").mkdir()
-    shutil.copy(folder / "remote/config.json", folder / "local")
-    return {
-        "files": {"model": folder / "remote", "tp": 2},
-        "url": ours({"model": folder / "local", "tp": 2}, url=f"{url}/remote"),
-    }
-
-
-@pytest.fixture(scope="module")
-def results(tmp_path_factory):
-    require_vllm()
-    folder = tmp_path_factory.mktemp("sources")
-    with ExitStack() as stack:
-        jobs = adapter_jobs(folder)
-        if servers.NGINX:
-            nginx = stack.enter_context(servers.nginx(folder, tmp_path_factory.mktemp("nginx")))
-            jobs |= url_jobs(folder, nginx.url)
-        return load_models(jobs)
-
-
-@pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.parametrize("family", ADAPTED)
+@needs(adapter_jobs)
+@pytest.mark.parametrize("setting", [*SETTINGS, "server"])
+@pytest.mark.parametrize("family", ["qwen2", "gpt2"])  # the second is stored transposed
 def test_an_adapter_gives_what_peft_merges(family, setting, results):
-    expected = parameters(results, f"{family} {setting} merged")
-    assert expected != parameters(results, f"{family} base")
-    assert parameters(results, f"{family} {setting}") == expected
+    base, merged, found = map(parameters, results)
+    assert base != merged == found
 
 
-@pytest.mark.skipif(not servers.NGINX, reason="nginx is not installed")
-def test_weights_come_from_a_url(results):
-    assert parameters(results, "url") == parameters(results, "files")
+def remote_job(stock, **job):
+    """Its folder has only the configuration."""
+    return job | {"model": stock.once(variants.without_weights, stock.model("mixtral"))}
+
+
+def url_jobs(stock, scheme):
+    model, job = stock.model("mixtral"), remote_job(stock, tp=2)
+    if scheme == "http":
+        return [stock.job("mixtral", 2), ours(job, url=stock.http_url(model))]
+    stock.s3.upload(model, "models/mixtral")
+    job["env"] = stock.s3.environment
+    return [stock.job("mixtral", 2), ours(job, url="s3://models/mixtral")]
+
+
+@needs(url_jobs)
+@pytest.mark.parametrize("scheme", ["http", pytest.param("s3", marks=pytest.mark.full)])
+def test_weights_come_from_a_url(scheme, results):
+    expected, found = map(parameters, results)
+    assert found == expected
+
+
+def url_reload_jobs(stock, weights_path):
+    first, second = stock.model("mixtral"), stock.once(variants.reseeded, "mixtral")
+    path = {"none": None, "folder": second, "url": stock.http_url(second)}[weights_path]
+    return [
+        RELOADING | {"model": first, "second": path and second},
+        ours(remote_job(stock, **RELOADING, second=path), url=stock.http_url(first)),
+    ]
+
+
+@needs(url_reload_jobs)
+@pytest.mark.parametrize("weights_path", ["none", "folder", "url"])
+def test_a_reload_takes_its_own_path_before_the_url(weights_path, results):
+    expected, found = map(parameters, results)
+    assert found == expected
+
+
+def restart_jobs(stock):
+    job = COUNTING | {"model": stock.model("granitemoe"), "server": stock.server}
+    starts = [ours(job | {"tp": tp}, server=stock.server) for tp in (1, 2)]
+    return [stock.job("granitemoe", 1), stock.job("granitemoe", 2), *starts]
+
+
+@needs(restart_jobs)
+def test_a_restart_through_the_server_reads_no_weights_at_any_split(results, stock):
+    whole, split, start, restart = results
+    assert (parameters(start), parameters(restart)) == (parameters(whole), parameters(split))
+    size = (stock.model("granitemoe") / "model.safetensors").stat().st_size
+    assert start[0]["read"] >= size
+    for rank in restart:
+        assert rank["read"] < size / 20  # headers and the socket's messages
+        assert rank["warnings"] == []
+
+
+def server_down_jobs(stock):
+    job = stock.job("granitemoe")
+    return [job, ours(job | COUNTING, server=stock.folder / "no-socket")]
+
+
+@needs(server_down_jobs)
+def test_without_its_server_it_warns_and_reads_the_files(results):
+    expected, found = results
+    assert parameters(found) == parameters(expected)
+    (warning,) = found[0]["warnings"]
+    assert warning.startswith("reading the files, as the server at") and "no-socket" in warning

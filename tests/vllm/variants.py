@@ -1,7 +1,8 @@
-"""Tiny checkpoints that are packed, damaged or adapted."""
+"""Tiny checkpoints that are sharded, packed, damaged or adapted."""
 
 import json
 import re
+import shutil
 
 import families
 import peft
@@ -18,6 +19,28 @@ def rewrite(folder, change, **config):
     save_file(change(load_file(path)), path, {"format": "pt"})
     settings = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(settings | config))
+    return folder
+
+
+def sharded(family, folder):
+    families.build(family).save_pretrained(folder, max_shard_size="200KB")
+    return folder
+
+
+def pickled(family, folder):
+    model = families.build(family)
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
+    torch.save(model.state_dict(), folder / "pytorch_model.bin")
+    return folder
+
+
+def reseeded(family, folder):
+    return families.write(family, folder, seed=1)
+
+
+def without_weights(model, folder):
+    shutil.copy(model / "config.json", folder)
     return folder
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +28,8 @@ _VLLMS_CHOICE = {
     **dict.fromkeys(("layout", "rank", "device", "max_memory"), "own options"),
 }
 _INDEXES = {".safetensors": "model.safetensors.index.json", ".bin": "pytorch_model.bin.index.json"}
+# For each model that a `url` filled, the name that the URL stood for. A reload has a new loader.
+_replaced_by_url: weakref.WeakKeyDictionary[torch.nn.Module, str] = weakref.WeakKeyDictionary()
 
 
 class WeightLoader(BaseModelLoader):  # type: ignore[misc]
@@ -88,15 +91,19 @@ class WeightLoader(BaseModelLoader):  # type: ignore[misc]
             fall_back_to_pt=getattr(model, "fall_back_to_pt_during_load", True),
             allow_patterns_overrides=getattr(model, "allow_patterns_overrides", None),
         )
-        paths = [self._url] if self._url else self._locate(primary)
+        name = model_config.model  # which a reload with `weights_path` changes
+        if self._url and _replaced_by_url.setdefault(model, name) == name:
+            paths = [self._url]
+        else:
+            paths = [name] if "://" in name else self._locate(primary)
         if len(paths) > 1 and self._options.get("lora"):
-            raise UsageError(f"an adapter needs an index of the weights in {model_config.model}")
+            raise UsageError(f"an adapter needs an index of the weights in {name}")
         for path in paths:
             yield from read(path, **self._options)
         for source in getattr(model, "secondary_weights", ()):
             for path in self._locate(source):
                 tensors = read(path, **{**self._options, "lora": None})
-                yield from ((source.prefix + name, tensor) for name, tensor in tensors)
+                yield from ((source.prefix + key, tensor) for key, tensor in tensors)
 
     def _locate(self, source: Any) -> list[str]:
         """Downloads as vLLM does, and names the same files: as one model if it can."""
