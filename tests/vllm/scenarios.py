@@ -46,6 +46,15 @@ def reloading(job, config):
     return {"parameters": digests(model)}
 
 
+def drafting(job, config):
+    """Loads the draft model of speculative decoding."""
+    draft, loader = config.speculative_config.draft_model_config, get_model_loader(config.load_config)
+    with marking_empty_memory():
+        model = loader.create_model(config, draft)
+        loader.load_weights(model, draft)
+    return {"parameters": digests(model)}
+
+
 def meddling(job, config):
     """The engine computes on some weights, and on a parameter that it has only just copied to."""
 

@@ -62,6 +62,26 @@ def test_a_reload_takes_its_own_path_before_the_url(weights_path, results):
     assert found == expected
 
 
+def draft_jobs(stock, method):
+    """The options are the main model's. Draft layers are in its files, and EAGLE has its own."""
+    speculative = {"method": method, "num_speculative_tokens": 1}
+    if method == "eagle":
+        main, adapter, _ = stock.once(variants.adapted, "llama")
+        speculative["model"], extra = stock.once(variants.eagle), {"lora": adapter}
+    else:
+        main, extra = stock.once(variants.with_draft_layer), {}
+    job = {"call": "scenarios:drafting", "args": {"speculative_config": speculative}}
+    bare = job | {"model": stock.once(variants.without_weights, main)}
+    return [job | {"model": main}, ours(bare, url=main, **extra)]
+
+
+@needs(draft_jobs)
+@pytest.mark.parametrize("method", ["eagle", "mtp"])
+def test_a_draft_model_has_the_default_loaders_parameters(method, results):
+    expected, found = map(parameters, results)
+    assert found == expected
+
+
 def restart_jobs(stock):
     job = COUNTING | {"model": stock.model("granitemoe"), "server": stock.server}
     starts = [ours(job | {"tp": tp}, server=stock.server) for tp in (1, 2)]

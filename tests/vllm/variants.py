@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 GROUP = 32
+HIDDEN = families.SIZES["hidden_size"]
 LINEAR = re.compile(r"(.*_proj)\.weight")
 SIZES = {"intermediate_size": 256}
 
@@ -50,6 +51,34 @@ def without(family, name, folder):
         return tensors
 
     return rewrite(families.write(family, folder), drop)
+
+
+def eagle(folder):
+    """A draft for the tiny LLaMA which, like the published ones, has no embedding or head."""
+
+    def as_draft(tensors):
+        kept = {name.removeprefix("model."): item for name, item in tensors.items()}
+        for name in ("embed_tokens", "layers.0.input_layernorm", "norm"):
+            del kept[f"{name}.weight"]
+        return kept | {"fc.weight": torch.randn(HIDDEN, 2 * HIDDEN).bfloat16()}
+
+    return rewrite(families.write("llama", folder, num_hidden_layers=1), as_draft)
+
+
+def with_draft_layer(folder):
+    """A DeepSeek-V3 whose last stored layer is for speculative decoding."""
+
+    def add(tensors):
+        vocabulary, norm = tensors["lm_head.weight"].shape, (HIDDEN,)
+        shapes = dict.fromkeys(("enorm", "hnorm", "shared_head.norm"), norm)
+        shapes |= dict.fromkeys(("embed_tokens", "shared_head.head"), vocabulary)
+        shapes["eh_proj"] = HIDDEN, 2 * HIDDEN
+        for name, shape in shapes.items():
+            tensors[f"model.layers.2.{name}.weight"] = torch.randn(shape).bfloat16()
+        return tensors
+
+    families.write("deepseek_v3", folder, num_hidden_layers=3)
+    return rewrite(folder, add, num_hidden_layers=2, num_nextn_predict_layers=1)
 
 
 def words(*shape):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from ..torch._coverage import Gap, unfilled_error
 
@@ -66,6 +67,13 @@ def _is_intended(
         return gap.even and (detail or _pads_experts(module) or parameter.ndim < 2)
     # A matrix that was joined before it was quantised has one scale for all its parts.
     return (detail and parameter.ndim <= 1) or zeroed.holds(parameter)
+
+
+def comes_from_main_model(draft: torch.nn.Module, gap: Gap) -> bool:
+    """A draft model that stores no embedding, head or map of token ids uses the main model's."""
+    path, _, name = gap.name.rpartition(".")
+    vocabulary = isinstance(draft.get_submodule(path), VocabParallelEmbedding)
+    return gap.written == 0 and (vocabulary or name == "draft_id_to_target_id")
 
 
 def require_filled(

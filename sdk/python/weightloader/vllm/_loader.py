@@ -15,7 +15,7 @@ from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
 from .._errors import UsageError
 from .._options import Options
 from ..torch import Recorder, iter_tensors
-from ._completeness import ZeroedMemory, require_filled
+from ._completeness import ZeroedMemory, comes_from_main_model, require_filled
 
 # vLLM prints only the loggers under its own name.
 logger = init_logger("vllm.weightloader")
@@ -57,14 +57,25 @@ class WeightLoader(BaseModelLoader):  # type: ignore[misc]
         if not self._url:
             self._default.download_model(model_config)
 
-    def create_model(self, *args: Any, **kwargs: Any) -> torch.nn.Module:
+    def create_model(
+        self, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any
+    ) -> torch.nn.Module:
+        speculative = vllm_config.speculative_config
+        if model_config.runner_type == "draft" and not speculative.draft_load_config:
+            # It has inherited options that name the main model's files.
+            self._options.pop("lora", None)
+            if model_config.model != speculative.target_model_config.model:
+                self._url = None
         with self._zeroed:
-            return super().create_model(*args, **kwargs)
+            return super().create_model(vllm_config, model_config, *args, **kwargs)
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         with Recorder(model, optional=self._optional, strict=False) as recorder:
             loaded = model.load_weights(self._weights(model_config, model, recorder.stand_ins))
-        require_filled(model, recorder.gaps, loaded, self._zeroed)
+        gaps = recorder.gaps
+        if model_config.runner_type == "draft":
+            gaps = [gap for gap in gaps if not comes_from_main_model(model, gap)]
+        require_filled(model, gaps, loaded, self._zeroed)
         report = recorder.report
         logger.info(
             "Loading weights took %.2f seconds, and read %d bytes from storage%s",
