@@ -108,7 +108,7 @@ static ldr_status find_in_forms(finder *find, ldr_error *error) {
 ldr_status ldr_find_deltas(ldr_binding *binding, ldr_error *error) {
     size_t count = binding->adapter->changes.count;
     finder find = {.binding = binding,
-                   .names = {.base_prefix = binding->tables.family->base_prefix},
+                   .names = {.base_prefix = binding->stored_names.base_prefix},
                    .placed = LDR_NEW(&binding->arena, bool, count),
                    .untouched = LDR_NEW(&binding->arena, bool, binding->schema.weights.count)};
     binding->deltas = LDR_NEW(&binding->arena, ldr_bound_delta, count);

@@ -104,6 +104,8 @@ static ldr_status match_tensor(matcher *match, const ldr_layout_tensor *tensor, 
                        ? LDR_OK
                        : ldr_out_of_memory(error);
         match->used[stored - binding->checkpoint->tensors.items] = true;
+        if (binding->held_as)
+            binding->held_as[stored - binding->checkpoint->tensors.items] = tensor;
         if (!skipped)
             LDR_TRY(binding->checkpoint->sharding == LDR_EVEN_SLICES
                         ? ldr_hold_shard(binding, tensor, stored, position, error)
@@ -231,6 +233,10 @@ ldr_status ldr_bind_stored(ldr_binding *binding, const ldr_warnings *warnings,
     match.unfound = LDR_NEW(&binding->arena, bool, binding->schema.weights.count);
     match.form_of = LDR_NEW(&binding->arena, size_t, binding->schema.weights.count);
     if (!match.used || !match.unfound || !match.form_of)
+        return ldr_out_of_memory(error);
+    if (binding->adapter && binding->layout == LDR_LAYOUT_RAW &&
+        !(binding->held_as =
+              LDR_NEW(&binding->arena, const ldr_layout_tensor *, checkpoint->tensors.count)))
         return ldr_out_of_memory(error);
     memset(match.unfound, true, binding->schema.weights.count);
     ldr_status status =

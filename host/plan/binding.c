@@ -164,6 +164,28 @@ static ldr_status bind_wherever_stored(ldr_binding *binding, const ldr_settings 
     return status == LDR_OK ? bind_weights(binding, settings, warnings, error) : status;
 }
 
+/* `why` has the fault, if any, that unpacking held back. */
+static ldr_status bind_claimed(ldr_binding *binding, const ldr_known_family *family,
+                               const ldr_settings *settings, const ldr_warnings *warnings,
+                               ldr_error *why, ldr_error *error) {
+    ldr_status status = why->status ? why->status : ldr_bind_family(binding, family, NULL, why);
+    if (status == LDR_OK)
+        status = bind_wherever_stored(binding, settings, warnings, why);
+    else
+        binding->plugin = NULL;
+    if (status == LDR_ERROR_MODEL && binding->layout == LDR_LAYOUT_RAW) {
+        ldr_warn(warnings,
+                 "it loads in the raw layout, as stored, but is not as its family has it: %s",
+                 why->message);
+        binding->tied = binding->schema.tied;
+    } else if (status != LDR_OK) {
+        return ldr_fail(error, status, "%s", why->message);
+    }
+    if (json_object_set_new(binding->probes, "tied", json_boolean(binding->tied)) != 0)
+        return ldr_out_of_memory(error);
+    return LDR_OK;
+}
+
 ldr_status ldr_bind(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter,
                     ldr_registry *registry, const ldr_known_plugin *named,
                     const ldr_settings *settings, const ldr_warnings *warnings,
@@ -173,24 +195,11 @@ ldr_status ldr_bind(const ldr_checkpoint *checkpoint, const ldr_adapter *adapter
     LDR_TRY(unpack(binding, settings, &why, error));
     const ldr_known_family *family;
     LDR_TRY(ldr_claim(binding, registry, named, settings, warnings, &family, error));
-    if (!family)
-        return LDR_OK;
-    ldr_status status = why.status ? why.status : ldr_bind_family(binding, family, NULL, &why);
-    if (status == LDR_OK)
-        status = bind_wherever_stored(binding, settings, warnings, &why);
-    else
-        binding->plugin = NULL;
-    if (status == LDR_ERROR_MODEL && binding->layout == LDR_LAYOUT_RAW) {
-        ldr_warn(warnings,
-                 "it loads in the raw layout, as stored, but is not as its family has it: %s",
-                 why.message);
-        binding->tied = binding->schema.tied;
-    } else if (status != LDR_OK) {
-        return ldr_fail(error, status, "%s", why.message);
-    }
-    if (json_object_set_new(binding->probes, "tied", json_boolean(binding->tied)) != 0)
-        return ldr_out_of_memory(error);
-    return LDR_OK;
+    if (family)
+        LDR_TRY(bind_claimed(binding, family, settings, warnings, &why, error));
+    return adapter && binding->layout == LDR_LAYOUT_RAW
+               ? ldr_bind_raw_adapter(binding, warnings, error)
+               : LDR_OK;
 }
 
 void ldr_binding_free(ldr_binding *binding) {

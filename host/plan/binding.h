@@ -52,6 +52,8 @@ typedef struct ldr_binding {
     ldr_schema schema;
     ldr_layout_tensors hf;
     ldr_origin *origins; /* one per sheet */
+    /* In raw with an adapter, one per stored tensor: the weights that it holds, or NULL. */
+    const ldr_layout_tensor **held_as;
     ldr_bound_delta *deltas;
     size_t delta_count;
     const ldr_lora_delta *stray_delta; /* the first that has no tensor; else NULL */
@@ -117,5 +119,8 @@ bool ldr_has_shape(const ldr_stored *stored, const ldr_layout_tensor *tensor,
                    ldr_position position);
 /* Checks the deltas against their tensors, and takes in the adapter's replacements. */
 ldr_status ldr_bind_adapter(ldr_binding *binding, const ldr_warnings *warnings, ldr_error *error);
+/* The last step in raw, with or without a family. */
+ldr_status ldr_bind_raw_adapter(ldr_binding *binding, const ldr_warnings *warnings,
+                                ldr_error *error);
 
 #endif

@@ -66,7 +66,15 @@ static ldr_status list_raw(ldr_bound_outputs *bound, const ldr_settings *setting
         /* Shards repeat each name, so they count as positions in a list. */
         if (checkpoint->shard_count > 1)
             output.name = ldr_arena_format(&bound->arena, "%d.%s", stored->shard, stored->name);
-        LDR_TRY(ldr_add_output(bound, output, (ldr_output_source){.stored = stored}, error));
+        ldr_output_source made_of = {.stored = stored, .position = LDR_UNSPLIT};
+        if (binding->held_as && (made_of.tensor = binding->held_as[i])) {
+            /* The adapter may replace it with one of another shape. */
+            ldr_geometry geometry = ldr_geometry_of(made_of.tensor, LDR_UNSPLIT);
+            int64_t shape[LDR_MAX_WEIGHT_AXES + 1];
+            output.ndim = ldr_geometry_shape(&geometry, shape);
+            output.shape = ldr_arena_copy(&bound->arena, shape, (size_t)output.ndim, sizeof *shape);
+        }
+        LDR_TRY(ldr_add_output(bound, output, made_of, error));
     }
     /* Beside names that it does not describe, a configuration would keep an export from loading. */
     ldr_layout stored_layout = checkpoint->exported.layout;

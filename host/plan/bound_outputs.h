@@ -17,7 +17,9 @@ typedef struct ldr_encoded {
 typedef struct ldr_output_source {
     const ldr_layout_tensor *tensor;
     ldr_position position;
-    const ldr_stored *stored;       /* that tensor, whole. The raw layout has nothing else */
+    /* That tensor, whole. The raw layout has it always, and beside it `tensor` where an adapter may
+     * change the values. */
+    const ldr_stored *stored;
     const ldr_component *component; /* that component of the packed tensor */
     const ldr_encoded *encoded;     /* its codes or scales */
 } ldr_output_source;

@@ -157,10 +157,11 @@ static ldr_status check_raw(const ldr_checkpoint *checkpoint, const ldr_settings
     if (settings->tp * settings->pp > 1)
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "the raw layout cannot be split by tp or pp. Use the fused or hf layout");
-    if (settings->lora)
-        return ldr_fail(
-            error, LDR_ERROR_MODEL,
-            "an adapter cannot be merged in the raw layout. Use the fused or hf layout");
+    if (settings->lora && checkpoint->shard_count > 1)
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "the raw layout keeps the shards of %s apart, so it cannot merge an "
+                        "adapter. Use the fused or hf layout",
+                        checkpoint->path);
     if (settings->quantize)
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "the raw layout does not know which weights are linear, so it cannot "
@@ -185,7 +186,9 @@ ldr_status ldr_claim(ldr_binding *binding, ldr_registry *registry, const ldr_kno
                         "a GGUF file holds a whole model, in the gguf layout. Leave out --layout, "
                         "--tp and --pp");
     if (settings->layout == LDR_LAYOUT_RAW)
-        return check_raw(checkpoint, settings, error);
+        LDR_TRY(check_raw(checkpoint, settings, error));
+    if (settings->layout == LDR_LAYOUT_RAW && !settings->lora)
+        return LDR_OK;
     if (checkpoint->config_error)
         return ldr_fail(error, LDR_ERROR_MODEL, "%s", checkpoint->config_error);
     binding->probes = json_pack("{s:{}}", "rows");
@@ -198,10 +201,11 @@ ldr_status ldr_claim(ldr_binding *binding, ldr_registry *registry, const ldr_kno
         return ldr_out_of_memory(error);
     LDR_TRY(named ? try_plugin(binding, named, family, error)
                   : try_registry(binding, registry, settings, warnings, family, error));
-    if (!*family)
+    if (!*family && (named || settings->layout != LDR_LAYOUT_RAW))
         return unclaimed(checkpoint, registry, named, settings, warnings, error);
-    binding->layout = choose_layout(binding, *family, settings);
-    if (indexed != LDR_OK && binding->layout != LDR_LAYOUT_RAW)
+    if (*family)
+        binding->layout = choose_layout(binding, *family, settings);
+    if (indexed != LDR_OK && (binding->layout != LDR_LAYOUT_RAW || settings->lora))
         return ldr_fail(error, indexed, "%s: %s", checkpoint->path, collision.message);
     return LDR_OK;
 }

@@ -247,7 +247,7 @@ ldr_status ldr_compile_output(const ldr_bound_outputs *bound, size_t output,
                               ldr_error *error) {
     const ldr_output_source *made_of = &bound->made_of[output];
     ldr_dtype dtype = bound->outputs.items[output].dtype;
-    if (made_of->stored)
+    if (made_of->stored && !(bound->binding->held_as && made_of->tensor))
         return ldr_compile_stored(made_of->stored, dtype, false, target, transfers, error);
     if (made_of->component)
         return ldr_compile_component(bound, output, target, transfers, error);

@@ -158,7 +158,7 @@ ldr_status ldr_registry_choose(ldr_registry *registry, const ldr_settings *setti
     *plugin = NULL;
     if (wanted && (strchr(wanted, '/') || ldr_ends_with(wanted, ".so")))
         return ldr_registry_read(registry, wanted, plugin, error);
-    if (!wanted && settings->layout == LDR_LAYOUT_RAW)
+    if (!wanted && settings->layout == LDR_LAYOUT_RAW && !settings->lora)
         return LDR_OK;
     LDR_TRY(scan(registry, settings, error));
     if (wanted && !find(registry, wanted))

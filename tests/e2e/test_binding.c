@@ -223,7 +223,10 @@ START_TEST(dora_scales_each_row_to_its_length) {
     add(Q_PROJ ".lora_B.weight", 2, 1, (float[]){1, 0});
     add(Q_PROJ ".lora_magnitude_vector", 2, 0, (float[]){10, 20});
     save_adapter(", \"use_dora\": true");
-    ldr_weights *weights = load_on_host("model", "lora=adapter layout=hf");
+    if (_i)
+        write_text("model/config.json", "{}");
+    ldr_weights *weights =
+        load_on_host("model", _i ? "lora=adapter layout=raw" : "lora=adapter layout=hf");
     assert_values(weights, Q_PROJ ".weight", 6, 8, 12, 16);
     ldr_weights_free(weights);
 }
@@ -261,8 +264,64 @@ START_TEST(an_adapter_must_fit_the_model) {
         add(text_of("%s.lora_B.weight", cases[i][0]), 2, 1, other);
         save_adapter("");
         assert_refused("lora=adapter", cases[i][1]);
+        assert_refused("lora=adapter layout=raw", cases[i][1]);
     }
-    assert_refused("lora=adapter layout=raw", "raw layout");
+}
+END_TEST
+
+static void disown_model(const char *more_config) {
+    write_text("model/config.json",
+               text_of("{\"model_type\": \"unknown\", \"vocab_size\": 2%s}", more_config));
+}
+
+/* With a family, and without. */
+START_TEST(raw_merges_by_stored_names) {
+    start_model();
+    add(LAYER "self_attn.rotary_emb.inv_freq", 1, 0, other);
+    save_model("");
+    if (_i)
+        disown_model("");
+    add(LAYER "self_attn.k_proj.lora_A.weight", 1, 2, (float[]){1, 10});
+    add(LAYER "self_attn.k_proj.lora_B.weight", 2, 1, (float[]){1, 100});
+    add("model.embed_tokens.lora_embedding_A", 1, 2, (float[]){1, 10});
+    add("model.embed_tokens.lora_embedding_B", 2, 1, (float[]){1, 100});
+    add("model.norm.weight", 2, 0, other);
+    save_adapter(", \"modules_to_save\": [\"norm\"]");
+    ldr_weights *weights = load_on_host("model", "lora=adapter layout=raw");
+    assert_values(weights, LAYER "self_attn.k_proj.weight", 3, 22, 203, 2004);
+    assert_values(weights, "model.embed_tokens.weight", 3, 202, 23, 2004);
+    assert_values(weights, "model.norm.weight", 5, 6);
+    assert_values(weights, Q_PROJ ".weight", 1, 2, 3, 4);
+    assert_values(weights, LAYER "self_attn.rotary_emb.inv_freq", 5);
+    ck_assert_str_eq(ldr_info_text(ldr_weights_info(weights), "warnings.0", "none"), "none");
+    ldr_weights_free(weights);
+
+    start_model();
+    drop("lm_head.weight");
+    save_model(TIED);
+    if (_i)
+        disown_model(TIED);
+    assert_refused("lora=adapter layout=raw", "unties the embedding");
+}
+END_TEST
+
+START_TEST(raw_follows_the_adapter_where_no_family_gives_the_orientation) {
+    add("h.0.c_fc.weight", 2, 3, other);
+    add("h.0.codes.weight", 2, 3, NULL)->dtype = LDR_I8;
+    save_model("");
+    disown_model("");
+    add("transformer.h.0.c_fc.lora_A.weight", 1, 2, (float[]){1, 10});
+    add("transformer.h.0.c_fc.lora_B.weight", 3, 1, (float[]){1, 100, 0});
+    save_adapter(", \"fan_in_fan_out\": true");
+    ldr_weights *weights = load_on_host("model", "lora=adapter layout=raw");
+    assert_values(weights, "h.0.c_fc.weight", 7, 206, 7, 28, 2009, 10);
+    ldr_weights_free(weights);
+
+    count = 0;
+    add("h.0.codes.lora_A.weight", 1, 3, other);
+    add("h.0.codes.lora_B.weight", 2, 1, other);
+    save_adapter("");
+    assert_refused("lora=adapter layout=raw", "cannot change h.0.codes.weight, which is I8");
 }
 END_TEST
 
@@ -277,7 +336,9 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, a_tied_head_that_is_stored_is_loaded);
     tcase_add_loop_test(tests, an_update_follows_the_weight_into_the_fused_layout, 0, 2);
     tcase_add_test(tests, an_embedding_update_unties_the_head);
-    tcase_add_test(tests, dora_scales_each_row_to_its_length);
+    tcase_add_loop_test(tests, dora_scales_each_row_to_its_length, 0, 2);
     tcase_add_test(tests, a_replaced_embedding_sets_the_vocabulary);
     tcase_add_test(tests, an_adapter_must_fit_the_model);
+    tcase_add_loop_test(tests, raw_merges_by_stored_names, 0, 2);
+    tcase_add_test(tests, raw_follows_the_adapter_where_no_family_gives_the_orientation);
 }
