@@ -169,6 +169,21 @@ static int parent_length(const ldr_weight *weight) {
     return end ? (int)(end - pattern) : 0;
 }
 
+/* Whether its rule takes no other role in its layer, as in an MLP without a gate. */
+static bool is_alone(const ldr_namer *namer, const level *at, const ldr_rule_role *place,
+                     const ldr_weight *weight) {
+    const ldr_weight *first = namer->schema->weights.items;
+    const ldr_weight *end = first + namer->schema->weights.count, *other = weight;
+    while (other > first && ldr_weight_layer(other - 1) == ldr_weight_layer(weight))
+        other--;
+    for (; other < end && ldr_weight_layer(other) == ldr_weight_layer(weight); other++) {
+        const ldr_rule_role *taken = ldr_rules_find(&at->rules, other);
+        if (taken && taken != place && taken->rule == place->rule)
+            return false;
+    }
+    return true;
+}
+
 static ldr_status follow_rule(const ldr_namer *namer, const level *at, const ldr_rule_role *place,
                               const ldr_weight *weight, ldr_naming *naming, ldr_error *error) {
     const ldr_rule *rule = place->rule;
@@ -180,8 +195,9 @@ static ldr_status follow_rule(const ldr_namer *namer, const level *at, const ldr
     *naming = (ldr_naming){weight->row->hf.pattern, rule->flags | place->flags, place->order};
     if (weight->row->ndim < 2)
         naming->flags &= ~(uint32_t)LDR_NAMING_TRANSPOSED;
-    /* An engine keeps the name of a matrix that is published joined. */
-    if (!rule->name || (at->is_hosts && *anchor && (*anchor)->joined && weight->stack < 0))
+    /* An engine keeps the name of a matrix that is published joined, or has nothing to join. */
+    if (!rule->name || (at->is_hosts && *anchor && weight->stack < 0 &&
+                        ((*anchor)->joined || is_alone(namer, at, place, weight))))
         return LDR_OK;
     const char *name = rule->name;
     if (ldr_starts_with(name, PARENT)) {

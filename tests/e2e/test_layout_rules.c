@@ -67,6 +67,17 @@ START_TEST(vllm_joins_a_ranks_rows_and_pads_the_vocabulary) {
 }
 END_TEST
 
+START_TEST(vllm_keeps_the_name_of_an_ungated_matrix) {
+    write_text("model/config.json", "{\"model_type\": \"gpt2\", \"n_layer\": 1}");
+    ldr_plan *plan;
+    assert_ok(try_plan("model", "layout=vllm device=cpu", &plan));
+    const ldr_tensors *tensors = ldr_plan_tensors(plan);
+    ck_assert_ptr_nonnull(ldr_tensors_find(tensors, 0, "transformer.h.0.mlp.c_fc.weight"));
+    ck_assert_ptr_nonnull(ldr_tensors_find(tensors, 0, "transformer.h.0.mlp.c_fc.bias"));
+    ldr_plan_free(plan);
+}
+END_TEST
+
 static const char every_key[] =
     "\xEF\xBB\xBF# An engine's own\r\notherwise: hf\r\nrename: self_attn=attention\r\ntensors: "
     "[\r\n"
@@ -260,6 +271,7 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_test(tests, vllm_joins_a_ranks_rows_and_pads_the_vocabulary);
+    tcase_add_test(tests, vllm_keeps_the_name_of_an_ungated_matrix);
     tcase_add_loop_test(tests, a_layout_file_joins_turns_and_reorders, 0, 2);
     tcase_add_test(tests, an_adapter_merges_alike_into_rows_of_any_order);
     tcase_add_loop_test(tests, a_wrong_layout_file_is_refused_by_its_entry, 0,
