@@ -32,11 +32,11 @@ demo: all ## load a small model from the hub, and keep it in the hub's cache
 test: everything ## run the C tests
 	cd $(BUILD) && $(CTEST)
 
-test-peers: everything peers-environment ## compare with PyTorch, transformers and others
-	"$(PEERS)/bin/python" -m pytest -q -rs --durations=10 tests/peers $(PYTEST_FLAGS)
+test-peers: everything peers-environment vllm-environment ## compare with vLLM, transformers and others
+	@scripts/test-peers "peers vllm" $(PYTEST_FLAGS)
 
-test-vllm: everything vllm-environment ## compare with a real vLLM; it needs micromamba
-	@[ ! -d "$(VLLM)" ] || "$(VLLM)/bin/python" -m pytest -q -rs tests/vllm $(PYTEST_FLAGS)
+test-vllm: everything vllm-environment ## only vLLM's part of that; it needs micromamba
+	@scripts/test-peers vllm $(PYTEST_FLAGS)
 
 test-packaging: everything peers-environment ## build and try the wheel from the last commit
 	"$(PEERS)/bin/python" -m pytest -q -rs --durations=10 tests/peers/slow_packaging.py $(PYTEST_FLAGS)

@@ -10,14 +10,14 @@ import sys
 from contextlib import ExitStack
 
 import pytest
-from engine import HERE, VARIABLES, load_models, require_vllm
+from engine import BUILD, HERE, VARIABLES, load_models, require_vllm
 
 os.environ.update(VARIABLES)
-sys.path.append(str(HERE.parent / "peers"))
+sys.path += [str(HERE.parent / "peers"), str(BUILD / "python")]
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "full: run by `make test-vllm`, and left out of CI")
+    config.addinivalue_line("markers", "full: run by `make test-peers`, and left out of CI")
 
 
 @pytest.fixture(scope="session")

@@ -51,7 +51,7 @@ def load_models(jobs, timeout=1800):
         tp, pp     its ranks; rank = stage * tp + position
         args       more of vLLM's EngineArgs: dtype, enable_expert_parallel, load_format, ...
         env        variables that are set while it runs
-        dump       a path with "{rank}" in it, where each rank saves its parameters as safetensors
+        dump       a path with "{rank}" in it, where each rank saves its state as safetensors
         processed  true to take the parameters after vLLM has repacked them for its kernels
         call       "module:function", run as function(job, config) in place of all that
 
@@ -82,6 +82,11 @@ def needs(make_jobs):
         return test
 
     return decorate
+
+
+def in_ci(cases, kept):
+    """A test's parameters, of which CI runs only those in `kept`."""
+    return [case if case in kept else pytest.param(case, marks=pytest.mark.full) for case in cases]
 
 
 def ours(job, **extra):

@@ -94,8 +94,8 @@ def load(job, config):
             loader, model = create(config)
             loader.load_weights(model, config.model_config)
     if dump := job.get("dump", "").format(rank=torch.distributed.get_rank()):
-        tensors = {name: item.detach().contiguous() for name, item in model.named_parameters()}
-        save_file(tensors, dump)
+        state = dict(model.named_buffers()) | dict(model.named_parameters())
+        save_file({name: item.detach().contiguous().clone() for name, item in state.items()}, dump)
     return {"parameters": digests(model), "dump": dump}
 
 

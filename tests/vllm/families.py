@@ -59,6 +59,11 @@ DENSE = {
     "gemma2": GROUPED,
     "gemma3_text": GROUPED,
     "gemma4_text": GEMMA4,
+    "gemma4_text-reusing": GEMMA4
+    | {"num_hidden_layers": 4, "layer_types": GEMMA4["layer_types"] * 2}
+    | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+    "gemma4_text-keys": GEMMA4
+    | {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0},
     "olmo2": {"num_key_value_heads": 2},
     "olmo3": {"num_key_value_heads": 2},
     "stablelm": {"num_key_value_heads": 2, "use_qkv_bias": True},
@@ -78,12 +83,14 @@ DENSE = {
     "falcon-grouped": {"new_decoder_architecture": True, "num_kv_heads": 2},
     "falcon-rw": {"multi_query": False, "parallel_attn": False, "bias": True, "alibi": True},
     "opt": {"ffn_dim": 192, "word_embed_proj_dim": 128},
+    "opt-narrow": {"ffn_dim": 192, "word_embed_proj_dim": 64, "do_layer_norm_before": False},
     "mamba2": {"num_heads": 8, "head_dim": 32, "n_groups": 2, "state_size": 16},  # -exp(A_log)
 }
 WITH_EXPERTS = {
     "mixtral": LOCAL_EXPERTS,
     "phimoe": LOCAL_EXPERTS | {"attention_bias": True, "lm_head_bias": True},
-    "minimax_m2": LOCAL_EXPERTS | {"rotary_dim": 16, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "minimax_m2": LOCAL_EXPERTS
+    | {"rotary_dim": 16, "scoring_func": "sigmoid", "use_routing_bias": True},
     "granitemoe": LOCAL_EXPERTS,
     "qwen2_moe": GATED_EXPERTS,
     "qwen3_moe": QWEN_EXPERTS,
@@ -134,12 +141,15 @@ WITH_TOWERS = {
     "qwen2_5_vl": wrapped(mrope(8, 4, 4), QWEN_TOWER | {"fullatt_block_indexes": [1]}),
     "qwen3_vl": wrapped(mrope(8, 4, 4), DEEPSTACK),
     "qwen3_vl_moe": wrapped(
-        mrope(8, 4, 4) | QWEN_EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True}, DEEPSTACK
+        mrope(8, 4, 4) | QWEN_EXPERTS | {"moe_intermediate_size": 32, "norm_topk_prob": True},
+        DEEPSTACK,
     ),
     "qwen3_5": wrapped(QWEN3_5, QWEN3_TOWER),
     "qwen3_5_moe": wrapped(GATED_EXPERTS | QWEN3_5, QWEN3_TOWER),
 }
 FAMILIES = DENSE | WITH_EXPERTS | WITH_TOWERS
+EXPERT_PARALLEL = ["qwen3_moe", "granitemoe", "deepseek_v3", "gpt_oss", "llama4_text"]
+IN_CI = ["llama", "qwen2", "gpt2", "mixtral", *EXPERT_PARALLEL]
 
 
 def build(family, seed=0, dtype=torch.bfloat16, **changes):
@@ -159,11 +169,22 @@ def build(family, seed=0, dtype=torch.bfloat16, **changes):
     return model
 
 
-def write(family, folder, **options):
-    build(family, **options).save_pretrained(folder)
-    if family in ("llava", "gemma3"):  # vLLM knows only the published names
-        path, tower = folder / "model.safetensors", "vision_tower."
-        tensors = load_file(path).items()
-        renamed = {name.replace(tower, f"{tower}vision_model."): item for name, item in tensors}
-        save_file(renamed, path, {"format": "pt"})
+def as_published(family, name, tensor):
+    """vLLM knows only that form."""
+    if family in ("llava", "gemma3"):
+        name = name.replace("vision_tower.", "vision_tower.vision_model.")
+    if family == "qwen3_vl_moe" and ".experts." in name:
+        tensor = tensor.mT.contiguous()
+    return name, tensor
+
+
+def save(family, model, folder):
+    model.save_pretrained(folder)
+    path = folder / "model.safetensors"
+    tensors = dict(as_published(family, *item) for item in load_file(path).items())
+    save_file(tensors, path, {"format": "pt"})
     return folder
+
+
+def write(family, folder, **options):
+    return save(family, build(family, **options), folder)

@@ -48,7 +48,10 @@ def reloading(job, config):
 
 def drafting(job, config):
     """Loads the draft model of speculative decoding."""
-    draft, loader = config.speculative_config.draft_model_config, get_model_loader(config.load_config)
+    draft, loader = (
+        config.speculative_config.draft_model_config,
+        get_model_loader(config.load_config),
+    )
     with marking_empty_memory():
         model = loader.create_model(config, draft)
         loader.load_weights(model, draft)

@@ -28,11 +28,12 @@ class Stock:
     def model(self, family):
         return self.once(families.write, family)
 
-    def job(self, family, tp=1):
+    def job(self, family, tp=1, ep=False):
         """For vLLM's default loader. At tp 2, the test of the layout needs the values too."""
         model = self.model(family)
-        dump = {"dump": f"{model}-{{rank}}.safetensors"} if tp == 2 else {}
-        return {"model": model, "tp": tp} | dump
+        dump = {"dump": f"{model}-{ep}-{{rank}}.safetensors"} if tp == 2 else {}
+        arguments = {"args": {"enable_expert_parallel": True}} if ep else {}
+        return {"model": model, "tp": tp} | dump | arguments
 
     @cached_property
     def server(self):

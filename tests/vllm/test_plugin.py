@@ -3,15 +3,10 @@
 import families
 import pytest
 import variants
-from engine import error_of, needs, ours, parameters
+from engine import error_of, in_ci, needs, ours, parameters
 
-EXPERT_PARALLEL = {"tp": 2, "args": {"enable_expert_parallel": True}}
 # label: (family, job)
 SETTINGS = {
-    **{
-        f"{family} ep 2": (family, EXPERT_PARALLEL)
-        for family in ("qwen3_moe", "granitemoe", "gpt_oss", "llama4_text")
-    },
     "llama pp 2": ("llama", {"pp": 2}),
     "mixtral pp 2": ("mixtral", {"pp": 2}),
     "qwen2 as float16": ("qwen2", {"tp": 2, "args": {"dtype": "float16"}}),
@@ -54,8 +49,14 @@ def assert_same(results):
 
 @needs(lambda stock, family, tp: both(stock.job(family, tp)))
 @pytest.mark.parametrize("tp", [1, 2])
-@pytest.mark.parametrize("family", families.FAMILIES)
+@pytest.mark.parametrize("family", in_ci(families.FAMILIES, families.IN_CI))
 def test_a_family_has_the_default_loaders_parameters(family, tp, results):
+    assert_same(results)
+
+
+@needs(lambda stock, family: both(stock.job(family, 2, ep=True)))
+@pytest.mark.parametrize("family", in_ci(families.EXPERT_PARALLEL, ["qwen3_moe"]))
+def test_expert_parallelism_gives_the_same_parameters(family, results):
     assert_same(results)
 
 
@@ -65,14 +66,14 @@ def setting_jobs(stock, label):
 
 
 @needs(setting_jobs)
-@pytest.mark.parametrize("label", SETTINGS)
+@pytest.mark.parametrize("label", in_ci(SETTINGS, ["llama pp 2", "qwen2 as float16"]))
 def test_vllms_settings_give_the_same_parameters(label, results):
     assert_same(results)
 
 
 @needs(lambda stock, label, tp: both({"model": stock.once(*FILES[label]), "tp": tp}))
 @pytest.mark.parametrize("tp", [1, 2])
-@pytest.mark.parametrize("label", FILES)
+@pytest.mark.parametrize("label", in_ci(FILES, ["gptq"]))
 def test_other_files_give_the_same_parameters(label, tp, results):
     assert_same(results)
 
@@ -107,7 +108,7 @@ def lacking(stock, label):
 
 
 @needs(lambda stock, label: [ours(lacking(stock, label))])
-@pytest.mark.parametrize("label", MISSING)
+@pytest.mark.parametrize("label", in_ci(MISSING, ["last part"]))
 def test_a_missing_weight_is_named(label, results):
     error = error_of(*results)
     assert "ModelError: nothing filled" in error and MISSING[label][2] in error

@@ -2,7 +2,7 @@
 
 import pytest
 import variants
-from engine import needs, ours, parameters
+from engine import in_ci, needs, ours, parameters
 
 SETTINGS = {"tp 1": {}, "tp 2": {"tp": 2}, "float16": {"args": {"dtype": "float16"}}}
 COUNTING = {"call": "scenarios:counting_reads"}
@@ -18,8 +18,9 @@ def adapter_jobs(stock, family, setting):
 
 
 @needs(adapter_jobs)
-@pytest.mark.parametrize("setting", [*SETTINGS, "server"])
-@pytest.mark.parametrize("family", ["qwen2", "gpt2"])  # the second is stored transposed
+@pytest.mark.parametrize("setting", in_ci([*SETTINGS, "server"], ["tp 2"]))
+# gpt2 is stored transposed, no plugin knows cohere, and gemma3 has other names in memory.
+@pytest.mark.parametrize("family", in_ci(["qwen2", "gpt2", "cohere", "gemma3"], ["qwen2"]))
 def test_an_adapter_gives_what_peft_merges(family, setting, results):
     base, merged, found = map(parameters, results)
     assert base != merged == found
@@ -40,7 +41,7 @@ def url_jobs(stock, scheme):
 
 
 @needs(url_jobs)
-@pytest.mark.parametrize("scheme", ["http", pytest.param("s3", marks=pytest.mark.full)])
+@pytest.mark.parametrize("scheme", in_ci(["http", "s3"], ["http"]))
 def test_weights_come_from_a_url(scheme, results):
     expected, found = map(parameters, results)
     assert found == expected
@@ -56,7 +57,7 @@ def url_reload_jobs(stock, weights_path):
 
 
 @needs(url_reload_jobs)
-@pytest.mark.parametrize("weights_path", ["none", "folder", "url"])
+@pytest.mark.parametrize("weights_path", in_ci(["none", "folder", "url"], []))
 def test_a_reload_takes_its_own_path_before_the_url(weights_path, results):
     expected, found = map(parameters, results)
     assert found == expected
@@ -76,7 +77,7 @@ def draft_jobs(stock, method):
 
 
 @needs(draft_jobs)
-@pytest.mark.parametrize("method", ["eagle", "mtp"])
+@pytest.mark.parametrize("method", in_ci(["eagle", "mtp"], []))
 def test_a_draft_model_has_the_default_loaders_parameters(method, results):
     expected, found = map(parameters, results)
     assert found == expected

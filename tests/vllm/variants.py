@@ -148,7 +148,7 @@ def adapted(family, folder):
     """Gives a model, an adapter, and what peft makes of both. The factors are small multiples of
     1/8, so that their products are exact and the order of a sum cannot matter."""
     model = families.build(family)
-    model.save_pretrained(folder / "base")
+    families.save(family, model, folder / "base")
     config = peft.LoraConfig(r=4, target_modules="all-linear", fan_in_fan_out=family == "gpt2")
     model = peft.get_peft_model(model.float(), config)
     with torch.no_grad():
@@ -156,5 +156,5 @@ def adapted(family, folder):
             if "lora_" in name:
                 parameter.copy_(torch.randint(-2, 3, parameter.shape) / 8)
     model.save_pretrained(folder / "adapter")
-    model.merge_and_unload().bfloat16().save_pretrained(folder / "merged")
+    families.save(family, model.merge_and_unload().bfloat16(), folder / "merged")
     return folder / "base", folder / "adapter", folder / "merged"
