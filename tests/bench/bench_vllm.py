@@ -21,18 +21,12 @@ os.environ.update(engine.VARIABLES, VLLM_LOGGING_LEVEL="ERROR")
 
 import engine_worker
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 from scenarios import bytes_read_by
 from transformers import AutoConfig
 
-GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 ROUNDS = int(os.environ.get("ROUNDS", 5))
 EXPERTS, LAYERS, WIDTH = 128, 255, 64  # 100,218 tensors
-
-
-def granite() -> Path:
-    return Path(snapshot_download(GRANITE, allow_patterns=["*.json", "model*.safetensors"]))
 
 
 def write_many_experts(folder: Path) -> None:
@@ -111,7 +105,7 @@ def show(title: str, results: dict) -> None:
 
 def speed(verdicts: Verdicts, cold: bool) -> None:
     results = alternate(
-        contestants(granite(), "auto", "runai_streamer", "weightloader"), ROUNDS, cold
+        contestants(models.granite(), "auto", "runai_streamer", "weightloader"), ROUNDS, cold
     )
     show(f"load_weights of Granite 3.1 1B-A400M, {'cold' if cold else 'cached'}", results)
     default, runai, ours = results.values()
@@ -121,7 +115,7 @@ def speed(verdicts: Verdicts, cold: bool) -> None:
 
 
 def ranks(verdicts: Verdicts) -> None:
-    (ours,) = contestants(granite(), "weightloader", tp=2).values()
+    (ours,) = contestants(models.granite(), "weightloader", tp=2).values()
     share = ours.run().read_bytes / ours.file.stat().st_size
     verdicts.at_most("Granite at tp 2: what a rank reads of the file", 100 * share, 70, " %")
 

@@ -17,6 +17,10 @@ weights = weightloader.load(sys.argv[1], dtype="fp32", device="cpu")
 maps = {line.split()[-1] for line in open("/proc/self/maps") if ".so" in line}
 print(json.dumps([len(weights), numpy.from_dlpack(weights["embedding"])[17].tolist(), list(maps)]))
 """
+VLLM_PLUGIN = """
+from importlib.metadata import entry_points
+print(entry_points(group="vllm.general_plugins")["weightloader"].load().__module__)
+"""
 BUNDLED = re.compile(r"lib(loader|uv|jansson|xxhash|isal|nettle|pcre2|microhttpd|gnutls)")
 # These need root, fetch the checkout, or would start this suite again.
 NOT_RUN = re.compile(r"^(sudo |git clone |cd loader$|make test|\.ci/run|scripts/).*", re.M)
@@ -37,6 +41,7 @@ def assert_works(programs, model, folder):
     with safe_open(model / "model.safetensors", "pt") as file:
         assert row == file.get_slice("model.embed_tokens.weight")[17].float().tolist()
     assert count == SMOLLM_TENSORS + 1
+    assert run(programs / "python", "-c", VLLM_PLUGIN, cwd=folder).strip() == "weightloader.vllm"
 
     loader = programs / "loader"
     assert json.loads(run(loader, model, "--json", cwd=folder))["plugin"] == "llama"
@@ -44,7 +49,7 @@ def assert_works(programs, model, folder):
     (program,) = programs.parent.glob("lib/*/site-packages/weightloader/bin/loader")
     libraries += re.findall(r"=> (\S+)", run("ldd", program))
     own = plugins + [path for path in libraries if BUNDLED.match(Path(path).name)]
-    assert len(plugins) == 3 and len(own) > 10
+    assert len(plugins) == len(list(ROOT.glob("plugins/**/*.c"))) and len(own) > 10
     assert [path for path in own if not Path(path).is_relative_to(programs.parent)] == []
 
     run(loader, "plugins", "new", "mine", cwd=folder)
