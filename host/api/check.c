@@ -1,6 +1,8 @@
 /* ldr_plugin_check: runs the steps, and reports each. */
 #include "host/check/plugin.h"
 
+#include "host/base/text.h"
+#include "host/check/meanings.h"
 #include "host/json/info.h"
 #include "host/plugin/registry.h"
 
@@ -11,10 +13,13 @@ static const struct step {
     const char *name, *passed;
     ldr_status (*run)(ldr_example *example, ldr_error *error);
 } steps[] = {
-    {"shapes", "they are those of the fused layout", ldr_check_shapes},
-    {"splits", "tp 2 and pp 2 give each rank its share", ldr_check_splits},
-    {"coverage", "modules and aliases agree with the parts", ldr_check_modules},
-    {"round trip", "hf to fused at tp 2 and back gives the same bytes", ldr_check_round_trip},
+    {"shapes", "each known role has the shape that engines expect", ldr_check_shapes},
+    {"names", "no known role is plainly misspelt, or swapped with another", ldr_check_slips},
+    {"splits", "each known role goes to the right ranks and stage", ldr_check_splits},
+    {"layouts", "fused, the family's own and its config.json work out", ldr_check_layouts},
+    {"coverage", "the modules and aliases that it lists agree with the weights", ldr_check_modules},
+    {"round trip", "hf to fused at tp 2 and pp 2, and back, gives the same bytes",
+     ldr_check_round_trip},
 };
 
 /* A fault of the plugin's becomes a line of the report. Any other failure ends the call. */
@@ -30,44 +35,107 @@ static ldr_status record(json_t *report, const char *name, const char *variant, 
     return LDR_OK;
 }
 
-static ldr_status run_step(const struct step *step, const ldr_known_plugin *plugin,
-                           const ldr_tables *tables, const json_t *examples, ldr_error *why) {
+/* How far the steps can judge a row of the tables. */
+typedef enum reach { IN_NO_EXAMPLE, UNKNOWN, KNOWN } reach;
+
+typedef struct family_check {
+    const ldr_known_plugin *plugin;
+    ldr_tables tables;
+    json_t *examples;
+    reach *rows;
+    ldr_error doubt;
+} family_check;
+
+static ldr_status mark_rows(const ldr_schema *schema, reach *rows, ldr_error *error) {
+    for (size_t i = 0; i < schema->weights.count; i++) {
+        const ldr_weight *weight = &schema->weights.items[i];
+        reach *row = &rows[weight->row - LDR_ROWS(ldr_weight_row, schema->tables->rows)];
+        const ldr_meaning *meaning;
+        LDR_TRY(ldr_meaning_of(schema, weight, &meaning, error));
+        *row = meaning && *row != UNKNOWN ? KNOWN : UNKNOWN;
+    }
+    return LDR_OK;
+}
+
+static ldr_status run_step(const struct step *step, family_check *check, ldr_error *why) {
     ldr_status status = LDR_OK;
-    for (size_t i = 0; status == LDR_OK && i < json_array_size(examples); i++) {
-        const json_t *description = json_array_get(examples, i);
+    size_t count = json_array_size(check->examples);
+    for (size_t i = 0; status == LDR_OK && i < count; i++) {
+        const json_t *description = json_array_get(check->examples, i);
         const char *change = json_string_value(json_object_get(description, "change"));
         ldr_example example;
-        status = ldr_example_build(plugin, tables, description, &example, why);
+        status = ldr_example_build(check->plugin, &check->tables, description, &example, why);
+        if (status == LDR_OK && step == steps)
+            status = mark_rows(&example.schema, check->rows, why);
         if (status == LDR_OK)
             status = step->run(&example, why);
+        if (example.doubt.status != LDR_OK)
+            check->doubt = example.doubt;
         if (status != LDR_OK && change)
             ldr_error_prepend(why, "when %s: ", change);
         ldr_example_free(&example);
     }
     if (status == LDR_OK)
-        ldr_error_set(why, LDR_OK, "%s, in %zu generated %s", step->passed,
-                      json_array_size(examples),
-                      json_array_size(examples) == 1 ? "model" : "models");
+        ldr_error_set(why, LDR_OK, "%s, in %zu generated %s", step->passed, count,
+                      count == 1 ? "model" : "models");
     return status;
+}
+
+static bool has_nothing_to_check(const struct step *step, const ldr_tables *tables) {
+    const ldr_variant *variant = tables->family->variant;
+    return step->run == ldr_check_modules && tables->modules.count == 0 &&
+           (!variant || variant->aliases.count == 0);
+}
+
+static ldr_status list_unjudged(const family_check *check, json_t *unjudged, ldr_error *error) {
+    const ldr_tables *tables = &check->tables;
+    for (uint32_t i = 0; i < tables->rows.count; i++) {
+        const ldr_weight_row *row = &LDR_ROWS(ldr_weight_row, tables->rows)[i];
+        /* In a newer family the host derives a bias from its weight. */
+        bool derived =
+            !tables->family->variant && row->hf.pattern && ldr_ends_with(row->role, LDR_BIAS);
+        if (check->rows[i] == KNOWN || derived)
+            continue;
+        json_t *entry = json_pack("{sososs}", "variant", ldr_json_text(tables->family->name),
+                                  "role", ldr_json_text(row->role), "reason",
+                                  check->rows[i] == UNKNOWN ? "unknown" : "absent");
+        bool listed = false;
+        for (size_t j = 0; !listed && j < json_array_size(unjudged); j++)
+            listed = json_equal(entry, json_array_get(unjudged, j));
+        bool failed = !listed && json_array_append(unjudged, entry) != 0;
+        json_decref(entry);
+        if (failed)
+            return ldr_out_of_memory(error);
+    }
+    return LDR_OK;
 }
 
 /* It stops at the first step that fails, since the later ones would repeat its fault. */
 static ldr_status check_family(const ldr_known_plugin *plugin, const ldr_known_family *family,
                                json_t *report, ldr_error *error) {
     ldr_arena arena = {0};
-    ldr_tables tables;
-    json_t *examples = NULL;
+    family_check check = {.plugin = plugin};
     ldr_error why;
-    ldr_status status = LDR_OK, found = ldr_tables_of(family, &arena, &tables, &why);
+    ldr_status status = LDR_OK, found = ldr_tables_of(family, &arena, &check.tables, &why);
+    if (found == LDR_OK && !(check.rows = LDR_NEW(&arena, reach, check.tables.rows.count)))
+        found = ldr_out_of_memory(&why);
     if (found == LDR_OK)
-        found = ldr_examples_of(&tables, &examples, &why);
+        found = ldr_examples_of(&check.tables, &check.examples, &why);
     if (found != LDR_OK)
         status = record(report, steps[0].name, family->name, found, why.message, error);
     for (size_t i = 0; status == LDR_OK && found == LDR_OK && i < LDR_COUNT(steps); i++) {
-        found = run_step(&steps[i], plugin, &tables, examples, &why);
+        if (has_nothing_to_check(&steps[i], &check.tables))
+            continue;
+        found = run_step(&steps[i], &check, &why);
         status = record(report, steps[i].name, family->name, found, why.message, error);
     }
-    json_decref(examples);
+    if (status == LDR_OK && found == LDR_OK)
+        status = list_unjudged(&check, json_object_get(report, "unjudged"), error);
+    if (status == LDR_OK && check.doubt.status != LDR_OK &&
+        json_array_append_new(json_object_get(report, "warnings"),
+                              ldr_json_text(check.doubt.message)) != 0)
+        status = ldr_out_of_memory(error);
+    json_decref(check.examples);
     ldr_arena_free(&arena);
     return status;
 }
@@ -89,7 +157,7 @@ static ldr_status check_model(const ldr_known_plugin *plugin, const char *path,
         ldr_error why;
         ldr_status found = ldr_check_fit(plugin, &checkpoint, json_object_get(report, "missing"),
                                          json_object_get(report, "unused"), &why);
-        const char *passed = "every source is stored at its size, and every tensor is used";
+        const char *passed = "every weight is stored at its size, and every tensor is used";
         status = record(report, "model", NULL, found, found ? why.message : passed, error);
     }
     ldr_checkpoint_close(&checkpoint);
@@ -124,8 +192,8 @@ ldr_status ldr_plugin_check(const char *path, const char *model, const ldr_optio
         return ldr_fail(error, LDR_ERROR_USAGE,
                         "plugin %s: %s. Name its file; `loader plugins` lists the installed ones",
                         path, ldr_errno_text(errno));
-    json_t *root = json_pack("{sbsosns[]s[]s[]}", "ok", true, "path", ldr_json_text(path), "plugin",
-                             "checks", "missing", "unused");
+    json_t *root = json_pack("{sbsosns[]s[]s[]s[]s[]}", "ok", true, "path", ldr_json_text(path),
+                             "plugin", "checks", "warnings", "unjudged", "missing", "unused");
     if (!root)
         return ldr_out_of_memory(error);
     ldr_registry registry = {0};

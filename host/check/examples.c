@@ -28,7 +28,7 @@ typedef struct term {
 typedef struct inventor {
     const ldr_tables *tables;
     json_t *examples, *first;
-    bool *visited; /* one per value */
+    bool *visited; /* one per value, then per value of a layer */
     bool failed;   /* for lack of memory */
 } inventor;
 
@@ -45,7 +45,8 @@ static bool next_term(const char **cursor, term *found) {
     if (!at || !*at)
         return false;
     found->kind = *at == '$' ? KEY : VALUE;
-    const char *start = at + (found->kind == KEY), *end = start;
+    /* An invented configuration has no text_config, so $.key is $key. */
+    const char *start = at + strspn(at, "$."), *end = start;
     while (isalnum((unsigned char)*end) || *end == '_' || *end == '.')
         end++;
     const char *argument = end + strspn(end, " (");
@@ -63,9 +64,11 @@ static bool next_term(const char **cursor, term *found) {
 
 /* The expression of the value that a term names, the first time that it is asked for. */
 static const char *follow(inventor *invent, const term *found) {
-    ldr_table values = invent->tables->values;
-    for (uint32_t i = 0; found->kind == VALUE && i < values.count; i++) {
-        const ldr_value *value = &LDR_ROWS(ldr_value, values)[i];
+    ldr_table values = invent->tables->values, of_layer = invent->tables->layer_values;
+    for (uint32_t i = 0; found->kind == VALUE && i < values.count + of_layer.count; i++) {
+        const ldr_value *value = i < values.count
+                                     ? &LDR_ROWS(ldr_value, values)[i]
+                                     : &LDR_ROWS(ldr_value, of_layer)[i - values.count];
         if (!invent->visited[i] && ldr_equal(value->name, found->name)) {
             invent->visited[i] = true;
             return value->expression;
@@ -198,7 +201,7 @@ ldr_status ldr_examples_of(const ldr_tables *tables, json_t **examples, ldr_erro
     ldr_arena arena = {0};
     inventor invent = {tables, json_pack("[{s{}s{}}]", "config", "stored"), NULL, NULL, false};
     invent.first = json_array_get(invent.examples, 0);
-    invent.visited = LDR_NEW(&arena, bool, tables->values.count);
+    invent.visited = LDR_NEW(&arena, bool, tables->values.count + tables->layer_values.count);
     invent.failed = !invent.first || !invent.visited;
     if (!invent.failed) {
         supply_sizes(&invent);
@@ -246,10 +249,8 @@ ldr_status ldr_example_build(const ldr_known_plugin *plugin, const ldr_tables *t
     bool claims;
     LDR_TRY(ldr_evaluate_condition(tables->family->claims, &scope, &claims, error));
     LDR_TRY(ldr_schema_build(tables, &scope, NULL, schema, error));
-    LDR_TRY(ldr_layout_build(schema, &(ldr_layout_choice){.name = "hf"}, &schema->arena,
-                             &example->hf, error));
-    return ldr_layout_build(schema, &(ldr_layout_choice){.name = "fused"}, &schema->arena,
-                            &example->fused, error);
+    return ldr_layout_build(schema, &(ldr_layout_choice){.name = "hf"}, &schema->arena,
+                            &example->hf, error);
 }
 
 void ldr_example_free(ldr_example *example) {

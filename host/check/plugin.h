@@ -19,7 +19,8 @@ typedef struct ldr_example {
     const json_t *stored;
     json_t *answers; /* what the tables asked of has() and rows(), as an export records it */
     ldr_schema schema;
-    ldr_layout_tensors hf, fused;
+    ldr_layout_tensors hf;
+    ldr_error doubt; /* from a step that passed: what is more likely wrong than right */
 } ldr_example;
 
 /* Free it after a failure too. */
@@ -27,10 +28,12 @@ ldr_status ldr_example_build(const ldr_known_plugin *plugin, const ldr_tables *t
                              const json_t *description, ldr_example *example, ldr_error *error);
 void ldr_example_free(ldr_example *example);
 
-enum { LDR_CHECK_TP = 2, LDR_CHECK_PP = 2 };
+enum { LDR_CHECK_TP = 2, LDR_CHECK_PP = 2, LDR_CHECK_MOST_TP = 16 };
 
 ldr_status ldr_check_shapes(ldr_example *example, ldr_error *error);
+ldr_status ldr_check_slips(ldr_example *example, ldr_error *error);
 ldr_status ldr_check_splits(ldr_example *example, ldr_error *error);
+ldr_status ldr_check_layouts(ldr_example *example, ldr_error *error);
 ldr_status ldr_check_modules(ldr_example *example, ldr_error *error);
 ldr_status ldr_check_round_trip(ldr_example *example, ldr_error *error);
 

@@ -47,9 +47,10 @@ static json_t *crash_report(const char *path, int status) {
     cli_append(&how, "; a plugin is constant data, so look for a constructor, or for a pointer or "
                      "a count in its tables that is wrong");
     json_t *shown = json_string(path); /* NULL unless it is UTF-8 */
-    return json_pack("{sbso?sns[]s[]s[{sssnsbss+}]}", "ok", false, "path", shown, "plugin",
-                     "missing", "unused", "checks", "name", "interface", "variant", "ok", false,
-                     "message", cli_format("plugin %s ", shown ? path : "file").text, how.text);
+    return json_pack("{sbso?sns[]s[]s[]s[]s[{sssnsbss+}]}", "ok", false, "path", shown, "plugin",
+                     "warnings", "unjudged", "missing", "unused", "checks", "name", "interface",
+                     "variant", "ok", false, "message",
+                     cli_format("plugin %s ", shown ? path : "file").text, how.text);
 }
 
 /* NULL, after a message, if no child could be run. */
@@ -116,6 +117,24 @@ static void print_checks(const json_t *report, bool quietly) {
             cli_message("error", "%s", message);
         }
     }
+    fflush(stdout);
+    json_array_foreach(json_object_get(report, "warnings"), i, check) {
+        cli_message("warning", "%s", json_string_value(check));
+    }
+}
+
+static void print_unjudged(const json_t *report) {
+    const json_t *roles = json_object_get(report, "unjudged"), *item;
+    size_t i;
+    if (json_array_size(roles) > 0)
+        printf("\nRoles whose shape and split were not judged (%zu):\n", json_array_size(roles));
+    json_array_foreach(roles, i, item) {
+        bool unknown = strcmp(cli_text_at(item, "reason"), "unknown") == 0;
+        puts(cli_format("  %s: %s    %s", cli_text_at(item, "variant"), cli_text_at(item, "role"),
+                        unknown ? "its meaning is the plugin's own"
+                                : "no generated model uses its row")
+                 .text);
+    }
 }
 
 static int print_result(const cli_run *run, const json_t *result) {
@@ -125,14 +144,19 @@ static int print_result(const cli_run *run, const json_t *result) {
         return cli_fail(&error);
     }
     print_checks(result, run->json);
+    bool passed = json_is_true(json_object_get(result, "ok"));
     if (run->json) {
         json_dumpf(result, stdout, 0);
         putchar('\n');
     } else {
+        print_unjudged(result);
         print_unmatched(result, "missing", "In the tables, but not in the model");
         print_unmatched(result, "unused", "In the model, but not in the tables");
+        if (passed)
+            puts("\nNo model was run, so weights of one shape may be mixed up, and the description "
+                 "wrong.\nTo prove both: python -m weightloader.prove MODEL --plugin FILE");
     }
-    return json_is_true(json_object_get(result, "ok")) ? CLI_DONE : CLI_FAILED;
+    return passed ? CLI_DONE : CLI_FAILED;
 }
 
 int cli_plugins_check(const cli_run *run) {

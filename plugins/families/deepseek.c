@@ -11,6 +11,7 @@ static const ldr_value values[] = {
     {"value_dim",       "$v_head_dim"},
     {"q_rank",          "$q_lora_rank"},
     {"kv_rank",         "$kv_lora_rank"},
+    {"qk_norm_eps",     "1e-6"},
     {"rotary_pairing",  "($rope_interleave ?? true) ? 'adjacent' : 'halves'"},
     {"_yarn",           "rope_scaling.mscale_all_dim && rope_scaling.factor > 1"
                         " ? 0.1 * rope_scaling.mscale_all_dim * log(rope_scaling.factor) + 1 : 1"},

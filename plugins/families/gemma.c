@@ -14,7 +14,7 @@ static const ldr_value first_values[] = {
 static const ldr_value third_values[] = {
     {"attention_softcap", "null"},
     {"causal",            "!$use_bidirectional_attention"},
-    {"sliding_window",    "causal ? $sliding_window : floor($sliding_window / 2)"},
+    {"sliding_window",    "causal ? $sliding_window : floor($sliding_window / 2) + 1"},
     FULL_ROPE,
 };
 static const ldr_value third_layer_values[] = {

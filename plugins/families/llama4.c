@@ -18,6 +18,8 @@ static const ldr_value layer_values[] = {
     {"sparse",     "$moe_layers ? find($moe_layers, layer) != null : (layer + 1) % $interleave_moe_layer_step == 0"},
     {"_rotates",   "$no_rope_layers[layer] ?? (layer + 1) % $no_rope_layer_interval"},
     {"rotary_dim", "_rotates ? rotary_dim : 0"},
+    {"qk_norm",    "_rotates ? qk_norm : null"},
+    {"temperature_scale", "_rotates ? null : temperature_scale"},
     {"chunk",      "($layer_types ? $layer_types[layer] == 'chunked_attention' : _rotates) ? $attention_chunk_size : null"},
 };
 static const ldr_use uses[] = {

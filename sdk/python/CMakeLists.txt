@@ -25,7 +25,7 @@ set_target_properties(python_module PROPERTIES PREFIX "" OUTPUT_NAME _native SUF
 
 file(MAKE_DIRECTORY ${package})
 file(GLOB entries CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/weightloader
-     weightloader/*.py* weightloader/py.typed weightloader/torch weightloader/vllm)
+     weightloader/*.py* weightloader/py.typed weightloader/prove weightloader/torch weightloader/vllm)
 foreach(entry ${entries})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/weightloader/${entry} ${package}/${entry} SYMBOLIC)
 endforeach()

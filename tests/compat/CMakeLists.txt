@@ -11,7 +11,7 @@ file(CONFIGURE OUTPUT ${later}/loader/plugin.h CONTENT "@header@" @ONLY)
 loader_test(test_abi.c)
 loader_test(test_plugin_tools.c)
 target_compile_definitions(test_plugin_tools PRIVATE TEST_COMPILER="${CMAKE_C_COMPILER}")
-add_dependencies(test_plugin_tools loader_cli gpt2)
+add_dependencies(test_plugin_tools loader_cli gpt2 frozen-plugins)
 
 function(abi_plugin name headers)
   add_library(abi-${name} MODULE plugin.c)

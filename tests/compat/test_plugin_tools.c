@@ -2,6 +2,7 @@
 #include "tests/support/model.h"
 #include "tests/support/support.h"
 
+#include <glob.h>
 #include <string.h>
 
 enum { RELEASED, TODAYS };
@@ -103,12 +104,37 @@ START_TEST(new_overwrites_nothing_and_refuses_bad_names) {
 }
 END_TEST
 
-static const char *const shipped[] = {"lib/loader/plugins/llama.so",
-                                      "lib/loader/plugins/chatglm.so",
-                                      "lib/loader/plugins/gpt-neox.so", "examples/gpt2.so"};
+/* The last are those of the first release, as they were built then. */
+static const char *const shipped[] = {"lib/loader/plugins/*.so", "examples/gpt2.so",
+                                      "lib/loader/plugins/families/*.so", "compat/plugins/*.so"};
 
 START_TEST(the_shipped_plugins_pass) {
-    assert_passes(built(shipped[_i]));
+    glob_t found;
+    ck_assert_int_eq(glob(built(shipped[_i]), 0, NULL, &found), 0);
+    for (size_t i = 0; i < found.gl_pathc; i++)
+        assert_passes(found.gl_pathv[i]);
+    globfree(&found);
+}
+END_TEST
+
+#define EXTRA_PART(part) "s/^ *{.target = \"final_norm.weight\"/" part ",\\n&/"
+
+/* Yuan 2 does store them so. */
+START_TEST(gate_and_up_the_other_way_round_is_a_warning) {
+    build_plugin(RELEASED, "s/gate_proj/G/; s/up_proj/gate_proj/; s/mlp.G/mlp.up_proj/");
+    command_result result = run_command("loader plugins check ./acme.so");
+    ck_assert_int_eq(result.status, 0);
+    assert_contains(result.err, "ffn.gate and ffn.up look swapped");
+}
+END_TEST
+
+START_TEST(what_was_not_looked_at_is_listed) {
+    build_plugin(RELEASED, EXTRA_PART("{FUSED(\"gain\"), STORED(\"gain\"), \"hidden\"},"
+                                      "{\"late\", \"late\", \"hidden\", .when = \"layers > 99\"}"));
+    command_result result = run_command("loader plugins check ./acme.so");
+    ck_assert_int_eq(result.status, 0);
+    assert_contains(result.out, "not judged (2):\n  acme: gain    its meaning is the plugin's own\n"
+                                "  acme: late    no generated model uses its row\n");
 }
 END_TEST
 
@@ -139,6 +165,20 @@ static const struct {
     {"s/== 'llama'/== (/", "shapes", "$model_type == (", RELEASED},
     {"s/LDR_SPLIT_COLUMNS/LDR_SPLIT_NONE/", "splits", "layers.0.attn.out.weight", RELEASED},
     {"s/LDR_PART_LAST_STAGE/0/", "splits", "it needs LDR_PART_LAST_STAGE", RELEASED},
+    {"s/k_proj/K/; s/v_proj/k_proj/; s/n.K/n.v_proj/", "names", "attn.k and attn.v look swapped",
+     RELEASED},
+    {"s/input_layern/I/; s/post_attention_layern/input_layern/; s/Iorm/post_attention_layernorm/",
+     "names", "attn_norm and ffn_norm look swapped", RELEASED},
+    {"s/ffn.gate.weight/ffn.gaet.weight/", "names", "ffn.gaet.weight looks misspelt", RELEASED},
+    {"/v_proj.weight/,+2d", "shapes", "layers.0.attn.qkv.weight has the shape", RELEASED},
+    {"s/.groups = \"kv_heads\",//; s/LDR_SPLIT_SHARED/LDR_SPLIT_NONE/", "splits",
+     "needs LDR_SPLIT_SHARED", RELEASED},
+    {EXTRA_PART("{FUSED(\"attn.q_norm\"), STORED(\"self_attn.q_norm.weight\"), \"head_dim\", "
+                ".split = LDR_SPLIT_ROWS}"),
+     "splits", "attn.q_norm is split along head_dim", RELEASED},
+    {EXTRA_PART("{FUSED(\"expert.down\"), STORED(\"mlp.w2\"), \"hidden\", \"ffn\", .split = "
+                "LDR_SPLIT_ROWS}"),
+     "splits", "expert.down is split along hidden", RELEASED},
     {"/MODULE(\"lm_head\"/d", "coverage", "lm_head.weight lies in no module", RELEASED},
     {"s/^ *{.target = \"final_norm.weight\"/"
      "{\"final_norm.bias\", \"model.norm.bias\", \"ffn\", .when = \"$bias\"},\\n&/",
@@ -183,7 +223,7 @@ START_TEST(unmatched_names_are_listed_on_both_sides) {
 END_TEST
 
 START_TEST(what_is_not_the_plugins_fault_is_an_error) {
-    const char *llama = built(shipped[0]);
+    const char *llama = built("lib/loader/plugins/llama.so");
     ck_assert_int_eq(run_command("loader plugins check absent.so").status, 2);
     command_result result = run_command("loader plugins check %s ./absent", llama);
     ck_assert_int_eq(result.status, 1);
@@ -203,6 +243,8 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, a_1_0_plugin_comes_before_a_newer_built_in_one_of_its_name);
     tcase_add_test(tests, new_overwrites_nothing_and_refuses_bad_names);
     tcase_add_loop_test(tests, the_shipped_plugins_pass, 0, LDR_COUNT(shipped));
+    tcase_add_test(tests, gate_and_up_the_other_way_round_is_a_warning);
+    tcase_add_test(tests, what_was_not_looked_at_is_listed);
     tcase_add_test(tests, a_model_is_generated_from_tables_of_other_styles);
     tcase_add_loop_test(tests, a_fault_is_named, 0, LDR_COUNT(faults));
     tcase_add_loop_test(tests, unmatched_names_are_listed_on_both_sides, 0, 2);

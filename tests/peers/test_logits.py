@@ -9,10 +9,11 @@ from pathlib import Path
 import fused_forward
 import pytest
 import torch
-from fused_forward import TOKENS, forward
+from fused_forward import TOKENS
 from safetensors.torch import load_file
-from tiny_models import KINDS, tiny_model
+from tiny_models import tiny_model
 from transformers import AutoModelForCausalLM
+from weightloader.prove import prove
 
 
 def logits_of(folder):
@@ -30,20 +31,10 @@ def assert_same_tensors(found, expected):
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
-def assert_fused_runs(loader, folder, out):
-    report = loader.json("export", folder, "--out", out, "--dtype", "fp32")
-    assert_close(forward(load_file(out / "model.safetensors"), report["model"]), logits_of(folder))
-
-
-@pytest.mark.parametrize("name", ["smollm", "pythia"])
-def test_real_weights(loader, request, name, tmp_path):
-    assert_fused_runs(loader, request.getfixturevalue(name), tmp_path)
-
-
-@pytest.mark.parametrize("kind", KINDS)
-def test_generated_weights(loader, kind, tmp_path):
-    tiny_model(kind, tmp_path / "model")
-    assert_fused_runs(loader, tmp_path / "model", tmp_path / "out")
+@pytest.mark.parametrize("name", ["smollm", "pythia", "gpt2"])
+def test_real_weights(request, name):
+    report = prove(request.getfixturevalue(name))
+    assert report["result"] == "same", report["runs"]
 
 
 def test_gpt2_loads_raw_as_safetensors_reads_it(loader, gpt2, tmp_path):

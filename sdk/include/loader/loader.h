@@ -263,8 +263,8 @@ LDR_API ldr_status ldr_plugins(const ldr_options *options, ldr_info **report, ld
 
 /* Checks the plugin file at `path` on small models that it generates under TMPDIR, and against
  * `model` unless that is NULL. Faults are no failure of the call: the report has "ok", "checks",
- * and the names that are "missing" from the model or "unused". The file is loaded into this
- * process, so call this in a child if it might crash. */
+ * "warnings", the roles left "unjudged", and the names that are "missing" from the model or
+ * "unused". The file is loaded into this process, so call this in a child if it might crash. */
 LDR_API ldr_status ldr_plugin_check(const char *path, const char *model, const ldr_options *options,
                                     ldr_info **report, ldr_error *error);
 
