@@ -14,20 +14,21 @@ static int64_t count_of(const ldr_schema *schema, const char *name, int64_t laye
 
 /*  batch * (min(context, window) * heads of a rank * width + state of a rank)
  *
- * A latent cache is one wide head, which every rank keeps. A linear layer has only a state. */
+ * A latent cache is one wide head, which every rank keeps. A linear layer has only a state,
+ * which engines keep in fp32. */
 static bool layer_bytes(const ldr_bound_outputs *bound, const ldr_settings *settings, int64_t layer,
                         uint64_t *bytes) {
     const ldr_schema *schema = &bound->binding->schema;
     int64_t heads = count_of(schema, "_cache_heads", layer, count_of(schema, "kv_heads", layer, 0));
     int64_t width = 2 * count_of(schema, "head_dim", layer, 0);
-    int64_t window = count_of(schema, "window", layer, 0);
+    int64_t window = count_of(schema, "window", layer, count_of(schema, "chunk", layer, 0));
     int64_t tokens[] = {settings->batch, LDR_MIN(settings->context, window ? window : INT64_MAX),
                         LDR_MAX(heads / settings->tp, heads > 0),
                         count_of(schema, "_cache_width", layer, width)};
     int64_t state[] = {settings->batch, count_of(schema, "_cache_state", layer, 0) / settings->tp};
     uint64_t fixed;
     return ldr_shape_bytes(bound->dtype, tokens, LDR_COUNT(tokens), bytes) &&
-           ldr_shape_bytes(bound->dtype, state, LDR_COUNT(state), &fixed) &&
+           ldr_shape_bytes(LDR_F32, state, LDR_COUNT(state), &fixed) &&
            ldr_add(*bytes, fixed, bytes);
 }
 

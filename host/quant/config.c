@@ -128,7 +128,7 @@ static const ldr_grain per_tensor = {LDR_WHOLE_AXIS, LDR_WHOLE_AXIS}, per_row = 
 
 static ldr_status read_fp8(const reader *in, const json_t *config) {
     ldr_scheme scheme = {.encoding = LDR_ENCODING_FP8, .bits = 8, .grain = per_tensor};
-    LDR_TRY(choose(in, config, "fmt", "e4m3", 0, NULL));
+    LDR_TRY(choose(in, config, "fmt", "e4m3, float8_e4m3fn", 0, NULL));
     LDR_TRY(choose(in, config, "scale_fmt", "float, ue8m0", 0, NULL));
     LDR_TRY(choose(in, config, "expert_dtype", "fp8", 0, NULL));
     if (value_of(config, "weight_block_size"))

@@ -8,7 +8,8 @@ static const ldr_value values[] = {
     {"attention_scale",   "1"},
     {"attention_softcap", "null"},
     {"causal",            "$use_bidirectional_attention != 'all'"},
-    {"sliding_window",    "causal ? $sliding_window : floor($sliding_window / 2) + 1"},
+    /* transformers halves it and adds one, and its masks then include the bound. */
+    {"sliding_window",    "causal ? $sliding_window : floor($sliding_window / 2) + 2"},
     {"qk_norm",           "'head'"},
     {"value_norm",        "true"},
     {"layer_input",       "$hidden_size_per_layer_input"},
@@ -79,7 +80,7 @@ static const ldr_use uses[] = {
 #define REUSED(name) {"layers.{layer}.self_attn." name ".weight", "layer >= _first_reuser"}
 static const ldr_skip skipped[] = {REUSED("k_proj"), REUSED("v_proj"), REUSED("k_norm"), REUSED("v_norm")};
 
-/* ---- The tower ---- */
+/* ---- The vision tower ---- */
 
 static const ldr_value tower_values[] = {
     {"_tower",      "$.vision_config.hidden_size ?? 768"},
@@ -123,11 +124,64 @@ static const ldr_family_block tower = {
     "vision", "Module", LDR_TABLE(tower_weights), LDR_TABLE(tower_values), .indices = LDR_TABLE(tower_indices)};
 static const ldr_family_block tower_layer = {TOWER_LAYER, "Module", LDR_TABLE(tower_layer_weights)};
 
+/* ---- The audio tower ---- */
+
+static const ldr_value audio_values[] = {
+    {"_audio",         "$.audio_config.hidden_size ?? 1024"},
+    {"_audio_out",     "$.audio_config.output_proj_dims ?? 1536"},
+    {"_first_filters", "$.audio_config.subsampling_conv_channels[0] ?? 128"},
+    {"_last_filters",  "$.audio_config.subsampling_conv_channels[1] ?? 32"},
+    {"_audio_clipped", "$.audio_config.use_clipped_linears ?? true"},
+};
+static const ldr_value audio_indices[] = {{"audio_block", "$.audio_config.num_hidden_layers ?? 12"}};
+
+#define SUBSAMPLE "subsample_conv_projection."
+static const ldr_block_weight audio_weights[] = {
+    {"first_conv", SUBSAMPLE "layer0.conv", "_first_filters, 1, 3, 3"},
+    {"first_norm", SUBSAMPLE "layer0.norm", "_first_filters"},
+    {"last_conv",  SUBSAMPLE "layer1.conv", "_last_filters, _first_filters, 3, 3"},
+    {"last_norm",  SUBSAMPLE "layer1.norm", "_last_filters"},
+    TOWER_LINEAR("in", SUBSAMPLE "input_proj_linear", "_audio, floor(_first_filters / 4) * _last_filters"),
+    TOWER_LINEAR("out", "output_proj", "_audio_out, _audio", BIASED),
+};
+
+#define AUDIO_FFN(role, stored)                                            \
+    {role "_norm", stored ".pre_layer_norm", "_audio"},                    \
+    CLIPPED(role ".up", stored ".ffw_layer_1", "4 * _audio, _audio"),      \
+    CLIPPED(role ".down", stored ".ffw_layer_2", "_audio, 4 * _audio"),    \
+    {role "_out_norm", stored ".post_layer_norm", "_audio"}
+
+static const ldr_block_weight audio_layer_weights[] = {
+    AUDIO_FFN("first_ffn", "feed_forward1"),
+    {"attn_norm", "norm_pre_attn", "_audio"},
+    CLIPPED("attn.q", "self_attn.q_proj", "_audio, _audio"),
+    CLIPPED("attn.k", "self_attn.k_proj", "_audio, _audio"),
+    CLIPPED("attn.v", "self_attn.v_proj", "_audio, _audio"),
+    CLIPPED("attn.out", "self_attn.post", "_audio, _audio"),
+    TOWER_LINEAR("attn.positions", "self_attn.relative_k_proj", "_audio, _audio"),
+    {"attn.scale", "self_attn.per_dim_scale{}", "_audio / ($.audio_config.num_attention_heads ?? 8)"},
+    {"attn_out_norm", "norm_post_attn", "_audio"},
+    {"conv_norm", "lconv1d.pre_layer_norm", "_audio"},
+    CLIPPED("conv.in", "lconv1d.linear_start", "2 * _audio, _audio"),
+    {"conv.kernel", "lconv1d.depthwise_conv1d", "_audio, 1, $.audio_config.conv_kernel_size ?? 5"},
+    {"conv.norm", "lconv1d.conv_norm", "_audio"},
+    CLIPPED("conv.out", "lconv1d.linear_end", "_audio, _audio"),
+    AUDIO_FFN("last_ffn", "feed_forward2"),
+    {"out_norm", "norm_out", "_audio"},
+};
+static const ldr_family_block audio = {
+    "audio", "Module", LDR_TABLE(audio_weights), LDR_TABLE(audio_values), .indices = LDR_TABLE(audio_indices)};
+static const ldr_family_block audio_layer = {"audio.layers.{audio_block}", "Module", LDR_TABLE(audio_layer_weights)};
+
 static const ldr_use wrapper_uses[] = {
     {&tower,       "model.vision_tower",                        .when = "$.vision_config"},
     {&tower_layer, "model.vision_tower.encoder.layers.{block}", .when = "$.vision_config"},
     {&ldr_linear,  "model.embed_vision.embedding_projection",   .when = "$.vision_config", .as = "projector",
      .with = "outputs=hidden inputs=_tower bias=false"},
+    {&audio,       "model.audio_tower",                         .when = "$.audio_config"},
+    {&audio_layer, "model.audio_tower.layers.{audio_block}",    .when = "$.audio_config", .with = "_clipped=_audio_clipped"},
+    {&ldr_linear,  "model.embed_audio.embedding_projection",    .when = "$.audio_config", .as = "audio.projector",
+     .with = "outputs=hidden inputs=_audio_out bias=false"},
 };
 static const ldr_value wrapper_values[] = {{"tied", "$.tie_word_embeddings ?? true"}};
 
@@ -145,9 +199,10 @@ static const ldr_family families[] = {
      .skipped = LDR_TABLE(skipped)},
     {"gemma4", "$model_type == 'gemma4'", &families[0], "model=model.language_model", .text_config = "text_config",
      .example = "text_config: {" TINY_TEXT "}, vision_config: {hidden_size: 6, intermediate_size: 10, head_dim: 2,"
-                "num_hidden_layers: 2, patch_size: 2, position_embedding_size: 3, use_clipped_linears: true}",
+                "num_hidden_layers: 2, patch_size: 2, position_embedding_size: 3, use_clipped_linears: true},"
+                "audio_config: {hidden_size: 8, num_hidden_layers: 1, subsampling_conv_channels: [4, 2], output_proj_dims: 10}",
      .uses = LDR_TABLE(wrapper_uses), .values = LDR_TABLE(wrapper_values)},
 };
 /* clang-format on */
 
-LDR_LINEAGE("gemma4", "Gemma 4, without its audio tower", families);
+LDR_LINEAGE("gemma4", "Gemma 4", families);

@@ -8,7 +8,12 @@ static const ldr_use dense_uses[] = {
     OUTPUT_NORMS("post_self_attn_layernorm", "post_mlp_layernorm"),
 };
 
-static const ldr_value moe_values[] = {{"qk_norm", "$use_qk_norm ? 'head' : null"}, {"_out_bias", "false"}, PARTIAL_ROTARY};
+static const ldr_value moe_values[] = {
+    {"head_dim",  "$head_dim ?? floor(hidden / heads)"},
+    {"qk_norm",   "$use_qk_norm ? 'head' : null"},
+    {"_out_bias", "false"},
+    PARTIAL_ROTARY,
+};
 static const ldr_use moe_uses[] = {{&ldr_head_norms, LDR_LAYER "self_attn", .when = "$use_qk_norm"}};
 
 static const ldr_family families[] = {

@@ -121,7 +121,7 @@ typedef struct ldr_family {
     ldr_table values;
     /* ldr_value: those that depend on `layer`. The host counts the key/value cache of a layer as
      * _cache_heads (else kv_heads) by _cache_width (else twice head_dim) for each token, up to
-     * `window`, and _cache_state for each sequence. */
+     * `window` or `chunk`, and _cache_state elements of fp32 for each sequence. */
     ldr_table layer_values;
     ldr_table indices; /* ldr_value: an index other than {layer}, and its count */
     ldr_table skipped; /* ldr_skip */
