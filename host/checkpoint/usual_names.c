@@ -1,5 +1,6 @@
 #include "host/checkpoint/usual_names.h"
 
+#include "host/formats/export_record.h"
 #include "host/formats/paddle/paddle.h"
 
 #include <string.h>
@@ -20,6 +21,7 @@ static const char *const model_names[] = {
     "consolidated.safetensors",
     "consolidated.##.pth",
     "rank-#####.safetensors",
+    LDR_PENDING_FOLDER,
     "latest",
     "mp_rank_00_model_states.pt",
     "zero_pp_rank_#_mp_rank_00_optim_states.pt",

@@ -109,11 +109,11 @@ START_TEST(a_plan_fetches_headers_and_a_stage_its_share) {
     assert_ok(try_plan(url, "device=cpu pp=4 rank=1 cache=true", &plan));
     uint64_t kept = (uint64_t)ldr_info_int(ldr_plan_info(plan), "bytes", 0);
     ldr_plan_free(plan);
-    ck_assert_uint_lt(server->sent, 65536);
+    ck_assert_uint_lt(server->sent, 4 * 32768);
     server->sent = 0;
     ldr_weights *weights = load_on_host(url, "pp=4 rank=1");
     ck_assert_uint_ge(server->sent, kept);
-    ck_assert_uint_lt(server->sent, kept + kept / 50);
+    ck_assert_uint_lt(server->sent, kept + kept / 50 + 3 * 32768);
     ck_assert_int_ge(ldr_info_int(ldr_weights_info(weights), "profile.network.bytes", 0), kept);
     ldr_weights_free(weights);
 }
@@ -189,6 +189,20 @@ START_TEST(an_index_page_lists_a_folder) {
 }
 END_TEST
 
+static void send_to_a_login_page(origin_exchange *exchange) {
+    if (!strcmp(exchange->path, "/m/"))
+        answer_with(exchange, 302, "", "Location: ftp://127.0.0.1/login\r\n");
+}
+
+START_TEST(a_folder_needs_no_index_page) {
+    const origin *server = start_services(send_to_a_login_page);
+    write_small_model("m", 1);
+    assert_loads_as(url_of(server, BY_HTTP, "m"), "m", "threads=1");
+    /* The probe, which holds the header; the weights; and the check that they did not change. */
+    ck_assert_str_eq(run_command("grep -c 'GET /m/model.safetensors ' %s", server->log).out, "3\n");
+}
+END_TEST
+
 START_TEST(a_proxy_is_used) {
     const origin *proxy = start_services(NULL);
     const origin *behind = start_origin("127.0.0.2", NULL, true);
@@ -224,6 +238,7 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, names_that_need_escaping, 0, URL_KINDS);
     tcase_add_loop_test(tests, what_is_missing_is_named, 0, URL_KINDS);
     tcase_add_test(tests, an_index_page_lists_a_folder);
+    tcase_add_test(tests, a_folder_needs_no_index_page);
     tcase_add_test(tests, a_proxy_is_used);
     tcase_add_test(tests, a_local_load_needs_no_libcurl);
 }

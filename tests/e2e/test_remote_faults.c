@@ -65,7 +65,7 @@ START_TEST(a_broken_or_stalled_reply_is_resumed) {
     ldr_weights *weights = load_on_host(url_of(server, BY_HTTP, "m"), "layout=raw");
     int64_t bytes = ldr_info_int(ldr_weights_info(weights), "bytes", 0);
     ck_assert_int_ge(retries_of(weights), bytes / 300000 - 8);
-    ck_assert_int_lt(server->sent, bytes + 65536);
+    ck_assert_int_lt(server->sent, bytes + 4 * 32768);
     assert_same_weights(load_on_host("m", "layout=raw"), weights);
 }
 END_TEST

@@ -204,7 +204,7 @@ START_TEST(ranks_share_one_download) {
                                        "cpu --tp 4 --rank $rank & done | grep -c Loaded");
     ck_assert_msg(!strcmp(ranks.out, "4\n"), "%s", ranks.err);
     ck_assert_int_eq(run_command("diff -r m " SNAPSHOT).status, 0);
-    ck_assert_uint_lt(hub->sent, strtoull(run_command("cat m/* | wc -c").out, NULL, 10) + 200000);
+    ck_assert_uint_lt(hub->sent, strtoull(run_command("cat m/* | wc -c").out, NULL, 10) + 1000000);
 }
 END_TEST
 

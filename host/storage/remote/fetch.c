@@ -264,7 +264,10 @@ static ldr_status finish(ldr_attempt *attempt, CURLcode result, ldr_progress *pr
     note_acceptance(fetch);
     ldr_status status = answer(fetch, result, progress, error);
     ldr_attempt_end(fetch);
-    return status;
+    /* An index page is only a help, wherever it leads. */
+    fetch->given_up |=
+        fetch->once && !fetch->file && status != LDR_OK && status != LDR_ERROR_MEMORY;
+    return fetch->given_up ? LDR_OK : status;
 }
 
 static ldr_status answer_finished(ldr_client *client, ldr_progress *progress, ldr_error *error) {

@@ -13,7 +13,7 @@
  *           this window  skipped  a later window
  *
  * Zero it, and set the site and either a file with its window, or a document. */
-typedef struct ldr_fetch {
+struct ldr_fetch {
     ldr_site *site;
     ldr_node *file;
     uint64_t next, stop, end;
@@ -35,7 +35,7 @@ typedef struct ldr_fetch {
     uint64_t resume_at;
     int patience_used, attempts, redirects, renewals;
     bool finished, started_body;
-} ldr_fetch;
+};
 
 /* Runs until each fetch has its window or document, or one fails. It polls `progress`, which may be
  * NULL. End the fetches afterwards, whatever happened. */

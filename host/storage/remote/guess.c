@@ -20,8 +20,8 @@ static ldr_node *child_by_pattern(ldr_node *folder, const char *pattern, int num
 }
 
 /* Some servers answer every URL with their front page. */
-static ldr_status try_names(const node_list *names, bool *any, ldr_error *error) {
-    LDR_TRY(ldr_probe(names->items, names->count, LDR_HEADERS_AT_ONCE, false, error));
+static ldr_status try_names(const node_list *names, ldr_fetch *page, bool *any, ldr_error *error) {
+    LDR_TRY(ldr_probe(names->items, names->count, false, page, error));
     *any = false;
     for (size_t i = 0; i < names->count; i++) {
         ldr_node *node = names->items[i];
@@ -43,12 +43,13 @@ static ldr_status try_numbers(ldr_node *folder, const char *pattern, node_list *
             if (!child || !LDR_PUSH(names, child))
                 return ldr_out_of_memory(error);
         }
-        LDR_TRY(try_names(names, &any, error));
+        LDR_TRY(try_names(names, NULL, &any, error));
     }
     return LDR_OK;
 }
 
-static ldr_status try_usual_names(ldr_node *folder, node_list *names, ldr_error *error) {
+static ldr_status try_usual_names(ldr_node *folder, node_list *names, ldr_fetch *page,
+                                  ldr_error *error) {
     const char *const *patterns = folder->site->remote->files->usual_names;
     for (size_t i = 0; patterns && patterns[i]; i++) {
         ldr_node *child = child_by_pattern(folder, patterns[i], 0);
@@ -56,7 +57,7 @@ static ldr_status try_usual_names(ldr_node *folder, node_list *names, ldr_error 
             return ldr_out_of_memory(error);
     }
     bool any;
-    LDR_TRY(try_names(names, &any, error));
+    LDR_TRY(try_names(names, page, &any, error));
     for (size_t i = 0; any && patterns[i]; i++) {
         const ldr_node *first = child_by_pattern(folder, patterns[i], 0);
         if (!first)
@@ -74,25 +75,17 @@ static bool add_linked(void *folder, const ldr_listed *entry) {
     return child;
 }
 
-static ldr_status read_index_page(ldr_node *folder, ldr_error *error) {
-    ldr_reply reply = {0};
-    ldr_fetch fetch = {
-        .site = folder->site, .document = folder->key, .once = true, .reply = &reply};
-    ldr_status status = ldr_fetch_all(&fetch, 1, 1, NULL, error);
-    if (status == LDR_OK && fetch.finished && reply.html &&
-        !ldr_read_index_page(&folder->site->remote->arena, fetch.body.items, add_linked, folder))
-        status = ldr_out_of_memory(error);
-    ldr_fetch_end(&fetch);
-    /* The page is a help, wherever it leads. */
-    return status == LDR_ERROR_MEMORY ? status : LDR_OK;
-}
-
 ldr_status ldr_guess_children(ldr_node *folder, ldr_error *error) {
     node_list names = {0};
-    ldr_status status = try_usual_names(folder, &names, error);
+    ldr_reply reply = {0};
+    ldr_fetch page = {.site = folder->site, .document = folder->key, .once = true, .reply = &reply};
+    bool may_have_page = folder->site->service == &ldr_web_service;
+    ldr_status status = try_usual_names(folder, &names, may_have_page ? &page : NULL, error);
+    if (status == LDR_OK && page.finished && reply.html &&
+        !ldr_read_index_page(&folder->site->remote->arena, page.body.items, add_linked, folder))
+        status = ldr_out_of_memory(error);
+    ldr_fetch_end(&page);
     free(names.items);
-    if (status == LDR_OK && folder->site->service == &ldr_web_service)
-        status = read_index_page(folder, error);
     folder->guessed = status == LDR_OK;
     /* What is said of its files tells more than what was said of a folder's own URL. */
     for (const ldr_node *child = folder->first_child; child && !folder->is_folder;

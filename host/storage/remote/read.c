@@ -9,7 +9,9 @@
 #include <xxhash.h>
 
 enum {
-    /* The least that a request asks for. Reads that follow each other double it. */
+    /* The first request for a file. Most headers fit, and it takes no longer than a smaller one. */
+    PROBE_BYTES = 32 << 10,
+    /* The least that a later one asks for. Reads that follow each other double it. */
     MIN_FETCH_BYTES = 4096,
     MAX_AHEAD_BYTES = 4 << 20,
     MAX_EXTENT_BYTES = 96 << 20,
@@ -63,8 +65,9 @@ static bool hold(ldr_node *file, ldr_held extent) {
     return held;
 }
 
-/* Runs fetches that have no buffers yet, and holds what they get. It ends and frees them. */
-static ldr_status fetch_and_hold(ldr_fetch *fetches, size_t count, size_t at_once,
+/* Runs fetches that have no buffers yet, and holds what they get. It ends and frees them. They have
+ * room for one more, which is the page if there is one. */
+static ldr_status fetch_and_hold(ldr_fetch *fetches, size_t count, ldr_fetch *page,
                                  ldr_error *error) {
     ldr_held *extents = calloc(count + 1, sizeof *extents);
     bool fits = extents;
@@ -73,7 +76,13 @@ static ldr_status fetch_and_hold(ldr_fetch *fetches, size_t count, size_t at_onc
         fetches[i].buffer = extents[i].bytes = malloc(fetches[i].stop - fetches[i].next + 1);
         fits = extents[i].bytes;
     }
-    ldr_status status = fits ? ldr_fetch_all(fetches, count, at_once, NULL, error) : LDR_OK;
+    if (page)
+        fetches[count] = *page;
+    ldr_status status =
+        fits ? ldr_fetch_all(fetches, count + (page != NULL), LDR_HEADERS_AT_ONCE, NULL, error)
+             : LDR_OK;
+    if (page)
+        *page = fetches[count];
     for (size_t i = 0; extents && i < count; i++) {
         ldr_fetch *fetch = &fetches[i];
         extents[i].length = fetch->stop - extents[i].offset;
@@ -93,7 +102,7 @@ static ldr_status fetch_and_hold(ldr_fetch *fetches, size_t count, size_t at_onc
     return fits ? status : ldr_out_of_memory(error);
 }
 
-ldr_status ldr_probe(ldr_node *const *files, size_t count, size_t at_once, bool once,
+ldr_status ldr_probe(ldr_node *const *files, size_t count, bool once, ldr_fetch *page,
                      ldr_error *error) {
     for (size_t i = 0; i < count; i++)
         LDR_TRY(ldr_copy_find(files[i], error));
@@ -105,11 +114,11 @@ ldr_status ldr_probe(ldr_node *const *files, size_t count, size_t at_once, bool 
         ldr_node *file = files[i];
         if (file->probed || file->absent_code || atomic_load(&file->descriptor) >= 0)
             continue;
-        fetches[unknown] = fetch_of(file, 0, NULL, LDR_MIN(file->size, MIN_FETCH_BYTES));
+        fetches[unknown] = fetch_of(file, 0, NULL, LDR_MIN(file->size, PROBE_BYTES));
         fetches[unknown].probe = true;
         fetches[unknown++].once = once;
     }
-    return fetch_and_hold(fetches, unknown, at_once, error);
+    return fetch_and_hold(fetches, unknown, page, error);
 }
 
 ldr_status ldr_fetch_extents(ldr_node *const *files, const ldr_held *extents, size_t count,
@@ -126,7 +135,7 @@ ldr_status ldr_fetch_extents(ldr_node *const *files, const ldr_held *extents, si
             break;
         fetches[taken] = fetch_of(files[taken], extents[taken].offset, NULL, extents[taken].length);
     }
-    return fetch_and_hold(fetches, taken, LDR_HEADERS_AT_ONCE, error);
+    return fetch_and_hold(fetches, taken, NULL, error);
 }
 
 ldr_status ldr_source_read_ahead(const ldr_source *source, const uint64_t *offsets, size_t count,

@@ -22,6 +22,7 @@
 enum { LDR_HEADERS_AT_ONCE = 32 };
 
 typedef struct ldr_site ldr_site;
+typedef struct ldr_fetch ldr_fetch;
 
 /* Bytes of a file that were fetched before they were read. */
 typedef struct ldr_held {
@@ -151,8 +152,9 @@ ldr_status ldr_guess_children(ldr_node *folder, ldr_error *error);
 /* ---- read.c ---- */
 
 /* Asks for the first bytes of each file that nothing is known of yet, all at once. With `once`, a
- * request that fails is not retried and leaves its file unknown. */
-ldr_status ldr_probe(ldr_node *const *files, size_t count, size_t at_once, bool once,
+ * request that fails is not retried and leaves its file unknown. `page`, if not NULL, is a document
+ * to fetch meanwhile. */
+ldr_status ldr_probe(ldr_node *const *files, size_t count, bool once, ldr_fetch *page,
                      ldr_error *error);
 /* Fetches the extents, whose bytes are NULL, and keeps them for the reads to come. */
 ldr_status ldr_fetch_extents(ldr_node *const *files, const ldr_held *extents, size_t count,

@@ -41,7 +41,7 @@ static ldr_status look_into(ldr_node *folder, bool guess, ldr_error *error) {
 }
 
 static ldr_status look_for_file(ldr_node *node, bool once, ldr_error *error) {
-    return node->is_file || !may_be_file(node) ? LDR_OK : ldr_probe(&node, 1, 1, once, error);
+    return node->is_file || !may_be_file(node) ? LDR_OK : ldr_probe(&node, 1, once, NULL, error);
 }
 
 static bool is_web_page(const ldr_node *node) {
@@ -131,7 +131,7 @@ static ldr_status open_file(ldr_files *files, ldr_source *source, ldr_error *err
     if (file->failure)
         return ldr_fail(error, file->failure_status, "%s", file->failure);
     if (may_be_file(file))
-        LDR_TRY(ldr_probe(&file, 1, 1, false, error));
+        LDR_TRY(ldr_probe(&file, 1, false, NULL, error));
     if (!file->is_file && file->is_folder)
         return ldr_fail(error, LDR_ERROR_MODEL, "%s is a folder, not a regular file", file->path);
     if (!file->is_file)
@@ -154,7 +154,7 @@ static ldr_status open_file(ldr_files *files, ldr_source *source, ldr_error *err
 
 static ldr_status fetch_headers(ldr_node **files, size_t count, ldr_header_length_fn *header_length,
                                 ldr_held *rests, ldr_error *error) {
-    LDR_TRY(ldr_probe(files, count, LDR_HEADERS_AT_ONCE, false, error));
+    LDR_TRY(ldr_probe(files, count, false, NULL, error));
     size_t longer = 0;
     for (size_t i = 0; i < count; i++) {
         ldr_node *file = files[i];
