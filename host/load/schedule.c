@@ -145,8 +145,10 @@ static uint64_t admit(ldr_schedule *schedule, const ldr_chunk *chunk, uint64_t c
     return cut;
 }
 
-/* Moves the cut to a round number of rows of the first transfer that it divides. */
-static uint64_t round_cut(const ldr_schedule *schedule, uint64_t cut, uint64_t limit) {
+/* Moves the cut to a round number of rows of the first transfer that it divides. After an odd
+ * number, every later chunk of a transposed tensor would start and end within a cache line. */
+static uint64_t round_cut(const ldr_schedule *schedule, uint64_t start, uint64_t cut,
+                          uint64_t limit) {
     const ldr_transfer *divided = NULL;
     for (size_t i = schedule->first; i < schedule->admitted; i++) {
         const ldr_transfer *transfer = &schedule->transfers[i];
@@ -162,6 +164,10 @@ static uint64_t round_cut(const ldr_schedule *schedule, uint64_t cut, uint64_t l
     int64_t multiple = rows < 2 * ROW_MULTIPLE ? ROW_MULTIPLE : ROW_MULTIPLE / 2;
     rows = LDR_MAX(rows / multiple, 1) * multiple;
     uint64_t step = row_step(divided), fitting = (limit - divided->source_offset) / step;
+    if (fitting >= ROW_MULTIPLE / 2)
+        fitting -= fitting % (ROW_MULTIPLE / 2);
+    else if (divided->source_offset > start)
+        return divided->source_offset;
     ldr_copy part = ldr_copy_part(&divided->copy, 0, LDR_MIN(rows, divided->copy.rows), 0, 1);
     uint64_t taken = LDR_MIN((uint64_t)ldr_source_rows(&part), fitting);
     return taken ? divided->source_offset + taken * step : cut;
@@ -251,7 +257,7 @@ bool ldr_schedule_next(ldr_schedule *schedule, uint64_t window, ldr_chunk *chunk
     chunk->offset = offset;
     uint64_t limit = offset + schedule->capacity - widest_row(schedule) - lead;
     uint64_t cut = admit(schedule, chunk, LDR_MIN(offset + window, limit));
-    cut = admit(schedule, chunk, round_cut(schedule, cut, limit));
+    cut = admit(schedule, chunk, round_cut(schedule, offset, cut, limit));
     if (!take_rows(schedule, cut, chunk))
         return false;
     chunk->offset -= lead;

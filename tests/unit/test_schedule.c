@@ -118,6 +118,17 @@ START_TEST(interleaved_rows_of_each_head_share_their_reads) {
 }
 END_TEST
 
+START_TEST(a_tensor_that_starts_late_in_a_chunk_keeps_whole_tiles) {
+    ldr_transfers transfers = {0};
+    const uint64_t first_bytes = (uint64_t)(768 + 96 * _i) * 2048 * 2;
+    add_block(&transfers, 0, 768 + 96 * _i, 2048, 2048);
+    add_block(&transfers, first_bytes, 2048, 5632, 5632);
+    totals sum = run_schedule(&transfers, 4 * LDR_MIB);
+    ck_assert_uint_eq(sum.read, first_bytes + 2048 * 5632 * 2);
+    ck_assert_uint_eq(sum.ragged_pieces, 0);
+}
+END_TEST
+
 START_TEST(rows_wider_than_a_chunk_are_read_once) {
     ldr_transfers transfers = {0};
     add_block(&transfers, 0, 5, 10000000, 10000000);
@@ -160,6 +171,7 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, chunks_hold_every_element_once);
     tcase_add_test(tests, column_blocks_and_replicas_share_their_reads);
     tcase_add_test(tests, interleaved_rows_of_each_head_share_their_reads);
+    tcase_add_loop_test(tests, a_tensor_that_starts_late_in_a_chunk_keeps_whole_tiles, 0, 3);
     tcase_add_test(tests, rows_wider_than_a_chunk_are_read_once);
     tcase_add_test(tests, large_gaps_are_skipped_and_small_ones_read);
     tcase_add_test(tests, only_narrow_strips_are_gathered);
