@@ -269,6 +269,22 @@ __attribute__((noinline)) static void fill_scales(ldr_window *window, char *memo
     }
 }
 
+/* Groups that may be in any order are all read. If they prove to be in their natural order, the
+ * window needs only those of its own inputs, and a rank's GPU is sent no others. */
+static void drop_other_groups(ldr_window *window) {
+    ldr_scales *scales = &window->scales;
+    if (scales->groups || scales->block_stride != 1 || window->groups == 1)
+        return;
+    const int64_t first = window->input / scales->group_inputs * window->blocks;
+    const int64_t end =
+        ldr_grains(window->input + window->inputs, scales->group_inputs) * window->blocks;
+    scales->scales += first;
+    if (scales->zeros)
+        scales->zeros += first;
+    scales->first += first;
+    scales->count = (uint32_t)(end - first);
+}
+
 ldr_status ldr_window_finish(ldr_window *window, char *memory, ldr_error *error) {
     const void *groups = read_of(window, memory, LDR_COMPONENT_GROUPS);
     const void *shape = read_of(window, memory, LDR_COMPONENT_SHAPE);
@@ -279,5 +295,7 @@ ldr_status ldr_window_finish(ldr_window *window, char *memory, ldr_error *error)
     ldr_float_mode mode = ldr_float_mode_reset();
     fill_scales(window, memory);
     ldr_float_mode_restore(mode);
+    if (groups)
+        drop_other_groups(window);
     return LDR_OK;
 }
