@@ -24,6 +24,7 @@ MODULES = [
     "peft",
     "weightloader.torch",
 ]
+REUSED_BYTES = 48 << 20  # of a load's tensors may lie in heap that the process already had
 
 
 def memory(key):
@@ -45,7 +46,7 @@ def measure(peer, device, settings, inputs, warm_up):
     tensors = load(inputs)
     seconds = time.perf_counter() - start
     size = sum(tensor.nbytes for tensor in tensors)
-    if device == "cpu" and memory("RssAnon") - anonymous < 0.98 * size:
+    if device == "cpu" and memory("RssAnon") - anonymous < size - REUSED_BYTES:
         raise RuntimeError("its tensors are not in memory of its own")
     return {"seconds": seconds, "bytes": size, "peak_bytes": memory("VmHWM") - resident}
 
