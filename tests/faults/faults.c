@@ -107,18 +107,32 @@ EXPORTED ssize_t pread(int descriptor, void *buffer, size_t size, off_t offset) 
 }
 ALIAS_OF(pread) ssize_t pread64(int, void *, size_t, off64_t);
 
-EXPORTED int open(const char *path, int flags, ...) {
-    va_list arguments;
-    va_start(arguments, flags);
+static int open_in(int folder, const char *path, int flags, va_list arguments) {
     mode_t mode =
         (flags & O_CREAT) || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(arguments, mode_t) : 0;
-    va_end(arguments);
     static atomic_long hung_opens;
     if (faults.hanging_open && strstr(path, "hung") && ++hung_opens >= faults.hanging_open)
         hang();
     if (inject(faults.refuse_direct_open && (flags & O_DIRECT)))
         return fail_with(EINVAL);
-    return REAL(open)(path, flags, mode);
+    return REAL(openat)(folder, path, flags, mode);
+}
+
+EXPORTED int openat(int folder, const char *path, int flags, ...) {
+    va_list arguments;
+    va_start(arguments, flags);
+    int descriptor = open_in(folder, path, flags, arguments);
+    va_end(arguments);
+    return descriptor;
+}
+ALIAS_OF(openat) int openat64(int, const char *, int, ...);
+
+EXPORTED int open(const char *path, int flags, ...) {
+    va_list arguments;
+    va_start(arguments, flags);
+    int descriptor = open_in(AT_FDCWD, path, flags, arguments);
+    va_end(arguments);
+    return descriptor;
 }
 ALIAS_OF(open) int open64(const char *, int, ...);
 
