@@ -7,6 +7,7 @@
 #include "tests/support/remote.h"
 
 #include <fcntl.h>
+#include <jansson.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -54,6 +55,15 @@ static const struct {
                        {"layout=hf max_shard_size=60KB",
                         {"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"}}};
 
+static void assert_same_description(const ldr_weights *a, const ldr_weights *b) {
+    json_t *first = json_loads(ldr_info_json(ldr_weights_info(a)), 0, NULL);
+    json_t *second = json_loads(ldr_info_json(ldr_weights_info(b)), 0, NULL);
+    ck_assert_uint_gt(json_object_size(json_object_get(first, "model")), 0);
+    ck_assert(json_equal(json_object_get(first, "model"), json_object_get(second, "model")));
+    json_decref(first);
+    json_decref(second);
+}
+
 /* 1,000 flips in all. Two of three are in a header, where the bytes differ in kind. */
 START_TEST(no_flipped_byte_changes_a_load_in_silence) {
     ck_assert(write_model("model", &SMALL_MODEL));
@@ -81,7 +91,7 @@ START_TEST(no_flipped_byte_changes_a_load_in_silence) {
             ldr_weights_free(found);
             continue;
         }
-        /* The description follows from these. */
+        assert_same_description(right, found);
         static const char *const keys[] = {"config", "plugin", "variant", "layout"};
         for (size_t i = 0; i < LDR_COUNT(keys); i++)
             ck_assert_str_eq(ldr_info_text(ldr_weights_info(found), keys[i], ""),
