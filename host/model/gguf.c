@@ -70,6 +70,7 @@ static const ldr_value common_keys[] = {
     {"rope.scaling.original_context_length",  ROPE_TYPE " == 'yarn' || " ROPE_TYPE " == 'longrope'"
                                               " ? rope_scaling.original_max_position_embeddings ?? max_positions : null"},
     {"_activation", "activation == 'silu' || activation == 'swish' || refuse('its activation is not SiLU')"},
+    {"_causal",     "causal || refuse('its attention is bidirectional')"},
     {"_rope",       "!rope_scaling || " HAS_FACTOR " || " ROPE_TYPE " == 'dynamic'"
                     " || refuse('llama.cpp lacks its kind of rope scaling for this architecture')"},
     {"_dynamic",    ROPE_TYPE " == 'dynamic' ? 'llama.cpp has no dynamic rope scaling, so it differs past the trained context' : null"},

@@ -19,6 +19,8 @@
 
 #define NO_ATTENTION_BIAS {"_qkv_bias", "false"}, {"_out_bias", "false"}
 #define PARTIAL_ROTARY {"rotary_dim", "floor(head_dim * _rotary_share)"}
+/* transformers gives all its layers the window, whatever layer_types says. */
+#define ALL_LAYERS_ALIKE {"_layer_types", "null"}
 #define WITHOUT(role) {0, .as = (role)}
 
 /* Norms that act on a block's output, before it joins the residual. */

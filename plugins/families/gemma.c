@@ -13,8 +13,8 @@ static const ldr_value first_values[] = {
 
 static const ldr_value third_values[] = {
     {"attention_softcap", "null"},
-    {"causal",            "!$use_bidirectional_attention"},
-    {"sliding_window",    "causal ? $sliding_window : floor($sliding_window / 2) + 1"},
+    {"causal",            "!$use_bidirectional_attention && $is_causal != false"},
+    {"sliding_window",    "$use_bidirectional_attention ? floor($sliding_window / 2) : $sliding_window"},
     FULL_ROPE,
 };
 static const ldr_value third_layer_values[] = {
@@ -65,7 +65,6 @@ static const ldr_value third_to_gguf[] = {
     {"final_logit_softcapping:f32", "logit_softcap"},
     {"_window", "!!window == ((layer + 1) % " PERIOD " != 0) || refuse('its sliding layers follow no period')"},
     {"_local",  "!window || !rope_scaling || refuse('llama.cpp does not scale the rope of sliding layers')"},
-    {"_causal", "causal || refuse('its attention is bidirectional')"},
 };
 static const ldr_value third_from_gguf[] = {
     FROM_GGUF(GGUF_IS("gemma3"), "gemma3_text", "Gemma3"), SHARED_FROM_GGUF("62"),

@@ -7,9 +7,9 @@ static const ldr_value values[] = {
     {"norm_offset",       "0"},
     {"attention_scale",   "1"},
     {"attention_softcap", "null"},
-    {"causal",            "$use_bidirectional_attention != 'all'"},
-    /* transformers halves it and adds one, and its masks then include the bound. */
-    {"sliding_window",    "causal ? $sliding_window : floor($sliding_window / 2) + 2"},
+    {"_both_ways",        "$use_bidirectional_attention == 'all'"},
+    {"causal",            "!_both_ways && $is_causal != false"},
+    {"sliding_window",    "_both_ways ? floor($sliding_window / 2) + 1 : $sliding_window"},
     {"qk_norm",           "'head'"},
     {"value_norm",        "true"},
     {"layer_input",       "$hidden_size_per_layer_input"},

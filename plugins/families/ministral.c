@@ -6,6 +6,8 @@
     "rope_parameters: {rope_type: 'yarn', rope_theta: 1e6, factor: 16, beta_fast: 32, beta_slow: 1," \
     "original_max_position_embeddings: 16384, mscale: 1, mscale_all_dim: 1, llama_4_scaling_beta: 0.1}"
 
+static const ldr_value third_values[] = {ALL_LAYERS_ALIKE};
+
 static const ldr_value tower_values[] = {
     {"_tower",     "$.vision_config.hidden_size ?? 1024"},
     {"_tower_ffn", "$.vision_config.intermediate_size ?? 4096"},
@@ -62,7 +64,7 @@ static const ldr_family families[] = {
     {"ministral3", "$model_type == 'ministral3'", &mistral,
      .defaults = SIZES(131072, 4096, 14336, 34, 32, 262144) "head_dim: 128, rms_norm_eps: 1e-5,"
                  "sliding_window: null," YARN,
-     .example = TINY},
+     .example = TINY, .values = LDR_TABLE(third_values)},
     MISTRAL3("$text_config.model_type == 'ministral3'", &families[1]),
     MISTRAL3("(($text_config.model_type ?? 'mistral') == 'mistral' || $text_config.model_type == 'ministral')", &mistral),
 };

@@ -8,7 +8,7 @@
 static const ldr_value mixtral_values[] = {
     {"experts",        "$num_experts ?? $num_local_experts"},
     {"sliding_window", "$sliding_window"},
-    NO_ATTENTION_BIAS,
+    ALL_LAYERS_ALIKE, NO_ATTENTION_BIAS,
 };
 
 static const ldr_use mixtral_uses[] = {

@@ -23,12 +23,11 @@ static const ldr_use phi_uses[] = {
     {&ldr_norm,       "model.final_layernorm", .as = "final_norm"},
 };
 
-/* Early files call longrope "su" or "yarn", and keep the trained length outside it. */
+/* Early files call longrope "su" or "yarn". */
 static const ldr_value phi3_values[] = {
     {"sliding_window", "$sliding_window"},
     {"rope_scaling.rope_type", "rope_scaling ? 'longrope' : null"},
-    {"rope_scaling.original_max_position_embeddings", "rope_scaling ? $original_max_position_embeddings : null"},
-    NO_ATTENTION_BIAS, PARTIAL_ROTARY,
+    ALL_LAYERS_ALIKE, NO_ATTENTION_BIAS, PARTIAL_ROTARY,
 };
 static const ldr_use phi3_uses[] = {
     {&ldr_attention, LDR_LAYER "self_attn", .rename = LDR_ONE_QKV("qkv_proj")},

@@ -12,7 +12,7 @@ static const ldr_value moe2_values[] = {
 static const ldr_value moe2_layer_values[] = {{"_sliding", "layer % 2 == 0 && layer < $max_window_layers"}, QWEN_SPARSE};
 static const ldr_use moe2_uses[] = {QWEN_EXPERTS(ldr_experts), QWEN_SHARED_EXPERT};
 
-static const ldr_value moe3_values[] = {{"_first_sliding", "0"}, QWEN_ROUTING};
+static const ldr_value moe3_values[] = {{"_first_sliding", "0"}, ALL_LAYERS_ALIKE, QWEN_ROUTING};
 static const ldr_value moe3_layer_values[] = {QWEN_SPARSE};
 static const ldr_use moe3_uses[] = {QWEN_EXPERTS(ldr_experts)};
 

@@ -10,6 +10,7 @@ static const ldr_value values[] = {
     {"_qkv_bias",      "$use_bias"},
     {"_out_bias",      "$use_bias"},
     {"_ffn_bias",      "$use_bias"},
+    ALL_LAYERS_ALIKE,
 };
 static const ldr_use uses[] = {{&ldr_mlp, LDR_LAYER "mlp", .rename = "up_proj=c_fc down_proj=c_proj"}};
 

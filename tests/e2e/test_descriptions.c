@@ -1,5 +1,6 @@
-/* Configurations that transformers does not read: params.json, and ChatGLM's. The values are those
- * of transformers' converter for Llama, of vLLM's for Mistral, and of ChatGLM's own code. */
+/* Configurations that are easily misread. The values are those of transformers, and for the files
+ * that it does not read, of its converter for Llama, of vLLM's for Mistral, and of ChatGLM's code.
+ */
 #include "host/json/info.h"
 #include "tests/support/loading.h"
 #include "tests/support/model.h"
@@ -16,6 +17,9 @@
 #define CHATGLM2                                                                                   \
     "\"num_layers\": 2, \"hidden_size\": 8, \"num_attention_heads\": 4, \"ffn_hidden_size\": 12, " \
     "\"padded_vocab_size\": 7, \"seq_length\": 32768, "
+#define TYPE(name) "\"model_type\": \"" name "\", \"num_hidden_layers\": 2, "
+#define SECOND_SLIDES \
+    "\"sliding_window\": 4, \"layer_types\": [\"full_attention\", \"sliding_attention\"]"
 
 /* `expected` maps dotted paths to their values, with null for one that is absent. */
 static void assert_holds(const char *text, const char *expected) {
@@ -54,6 +58,20 @@ static const struct {
      "{\"model.rope_theta\": 500000, \"model.rope_scaling\": null}"},
     {"config", CHATGLM2 "\"auto_map\": {\"AutoConfig\": \"configuration_chatglm.ChatGLMConfig\"}",
      "{\"variant\": \"chatglm2\"}"},
+    {"config", TYPE("llama") "\"is_causal\": true", "{\"model.causal\": true}"},
+    {"config", TYPE("llama") "\"is_causal\": false", "{\"model.causal\": false}"},
+    {"config", TYPE("gemma3_text") "\"is_causal\": false",
+     "{\"model.causal\": false, \"model.sliding_window\": 4096}"},
+    {"config",
+     TYPE("qwen2") "\"original_max_position_embeddings\": 16, \"rope_scaling\": {\"type\": "
+                   "\"yarn\", \"factor\": 4, \"original_max_position_embeddings\": 128}",
+     "{\"model.rope_scaling.original_max_position_embeddings\": 16, \"model.causal\": true}"},
+    {"config", TYPE("llama") "\"original_max_position_embeddings\": 16",
+     "{\"model.rope_scaling\": null}"},
+    {"config", TYPE("mistral") SECOND_SLIDES, "{\"model.per_layer.window\": [null, 4]}"},
+    {"config", TYPE("mistral") SECOND_SLIDES ", \"is_causal\": false",
+     "{\"model.per_layer.window\": [null, 5]}"},
+    {"config", TYPE("mixtral") SECOND_SLIDES, "{\"model.per_layer.window\": [4, 4]}"},
 };
 
 START_TEST(a_configuration_is_described) {

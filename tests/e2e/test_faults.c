@@ -24,8 +24,14 @@ static command_result run_with(const char *fault, long number, const char *comma
                        built("lib/libfaults.so"), fault, number, command);
 }
 
+/* A file that shrinks at its first read is opened again, and is then empty. */
+static bool says(const char *message, const char *words) {
+    return strcasestr(message, words) ||
+           (strcmp(words, "truncated") == 0 && strstr(message, "is empty"));
+}
+
 static void assert_clean_failure(command_result result, long number, const char *words) {
-    ck_assert_msg(result.status == 1 && strcasestr(result.err, words),
+    ck_assert_msg(result.status == 1 && says(result.err, words),
                   "fault %ld: status %d, and no \"%s\" in: %s", number, result.status, words,
                   result.err);
     ck_assert_msg(!file_exists("out"), "fault %ld left output behind: %s", number, result.err);

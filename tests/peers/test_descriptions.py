@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 import pytest
-from transformers import AutoConfig
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
 SIZES = {
     "num_hidden_layers": 4,
@@ -89,3 +90,51 @@ def test_the_description_is_what_transformers_reads(loader: Any, name: str, tmp_
     slides = first is not None and first < model["layers"]
     model["window"] = (model["sliding_window"], first) if slides else None
     assert {key: model[key] for key in expected} == expected
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 128}
+TINY = {
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "intermediate_size": 16,
+    "moe_intermediate_size": 16,
+    "vocab_size": 50,
+    "pad_token_id": 0,
+    "max_position_embeddings": 512,
+}
+# Keys that the models' code reads, though their configuration classes may not list them: what
+# else the configuration needs, the key, and the types to try it on.
+UNLISTED = {
+    "is_causal": ({}, False, [*TYPES, "qwen3", "mixtral", "gemma3_text", "phi3"]),
+    "original_max_position_embeddings": (
+        {"rope_scaling": YARN},
+        16,
+        ["llama", "mistral", "qwen2", "glm", "qwen3", "mixtral"],
+    ),
+    "layer_types": (
+        {"sliding_window": 4, "use_sliding_window": True, "max_window_layers": 0},
+        [FULL, SLIDING],
+        [*TYPES, "qwen3", "qwen3_moe", "mixtral", "ministral3", "phi3", "phimoe", "starcoder2"],
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("key", "kind"), [(key, kind) for key, (_, _, kinds) in UNLISTED.items() for kind in kinds]
+)
+def test_a_key_changes_the_description_if_it_changes_the_logits(
+    loader: Any, key: str, kind: str, tmp_path: Path
+) -> None:
+    def read(keys: dict[str, Any]) -> tuple[dict[str, Any], torch.Tensor]:
+        (tmp_path / "config.json").write_text(json.dumps({"model_type": kind} | TINY | keys))
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).eval()
+        logits = model(torch.arange(40)[None], use_cache=False).logits
+        return loader.json("plan", tmp_path, "--max-memory", "cpu=1GiB")["model"], logits
+
+    needed, value, _ = UNLISTED[key]
+    (before, old_logits), (after, new_logits) = read(needed), read(needed | {key: value})
+    assert (before == after) == torch.equal(old_logits, new_logits)

@@ -22,6 +22,8 @@ VARIANTS = [
     ("ministral", {"rope_parameters": LLAMA3}),
     ("ministral", {"rope_parameters": {"rope_type": "linear", "factor": 3.0}}),
     ("ministral3", {"rope_parameters": YARN | {"llama_4_scaling_beta": 0.5}}),
+    ("ministral", {"is_causal": False, "sliding_window": 3}),
+    ("qwen3", {"rope_parameters": YARN, "original_max_position_embeddings": 64}),
     ("smollm3", NO_ROPE | {"use_sliding_window": True, "sliding_window": 3}),
     ("qwen3", WINDOWS),
     ("qwen2_moe", WINDOWS | {"norm_topk_prob": True}),

@@ -66,26 +66,31 @@ static const ldr_value ldr_attention_values[] = {
     {"head_dim",           "$head_dim ?? hidden / heads"},
     {"attention_scale",    "1 / sqrt(head_dim)"},
     {"attention_softcap",  "null"},
+    {"causal",             "$is_causal != false"},
     {"position_encoding",  "'rotary'"},
     /* transformers 5 writes rope_parameters, and still gives the older rope_scaling precedence. */
     {"_rope",              "length($rope_scaling) ? $rope_scaling : $rope_parameters"},
     {"rope_theta",         "_rope.rope_theta ?? $rope_theta ?? 10000"},
     {"rope_scaling",       "(_rope.rope_type ?? _rope.type ?? 'default') == 'default' ? null : _rope"},
+    /* A trained length outside the scaling comes before the one inside it. */
+    {"rope_scaling.original_max_position_embeddings", "rope_scaling ? $original_max_position_embeddings : null"},
     {"_rotary_share",      "_rope.partial_rotary_factor ?? $partial_rotary_factor ?? 1"},
     {"rotary_dim",         "head_dim"},
     {"rotary_pairing",     "'halves'"},
     {"max_positions",      "$max_position_embeddings"},
     {"sliding_window",     "null"},
     {"_first_sliding",     "0"},
-    {"sliding_from_layer", "!sliding_window ? null : $layer_types ? find($layer_types, 'sliding_attention')"
+    {"_layer_types",       "$layer_types"},
+    {"sliding_from_layer", "!sliding_window ? null : _layer_types ? find(_layer_types, 'sliding_attention')"
                            " : _first_sliding"},
     {"_qkv_bias",          "$attention_bias"},
     {"_out_bias",          "$attention_bias"},
 };
 static const ldr_value ldr_attention_layer_values[] = {
     {"_sliding", "layer >= _first_sliding"},
-    {"_slides",  "$layer_types ? $layer_types[layer] == 'sliding_attention' : _sliding"},
-    {"window",   "sliding_window && _slides ? sliding_window : null"},
+    {"_slides",  "_layer_types ? _layer_types[layer] == 'sliding_attention' : _sliding"},
+    /* A mask that looks both ways includes its bound. */
+    {"window",   "sliding_window && _slides ? sliding_window + (causal ? 0 : 1) : null"},
 };
 static const ldr_block_weight ldr_attention_weights[] = {
     {"q",   "q_proj", "heads * head_dim, hidden",    LDR_SPLIT_ROWS,    LDR_WEIGHT_LINEAR, "heads",    "_qkv_bias"},
