@@ -16,7 +16,7 @@ export JOBS
 
 .PHONY: all demo test test-peers lint sanitize fuzz bench bench-peers gpu-bundle install clean \
         soak test-packaging sanitize-threads help everything peers-environment vllm-environment \
-        test-vllm bench-vllm
+        test-vllm bench-vllm llama-cpp-environment
 .NOTPARALLEL:
 
 all: ## build the library, the plugins and build/bin/loader
@@ -32,7 +32,7 @@ demo: all ## load a small model from the hub, and keep it in the hub's cache
 test: everything ## run the C tests
 	cd $(BUILD) && $(CTEST)
 
-test-peers: everything peers-environment vllm-environment ## compare with vLLM, transformers and others
+test-peers: everything peers-environment llama-cpp-environment vllm-environment ## compare with vLLM, transformers and others
 	@scripts/test-peers "peers vllm" $(PYTEST_FLAGS)
 
 test-vllm: everything vllm-environment ## only vLLM's part of that; it needs micromamba
@@ -91,6 +91,9 @@ everything:
 peers-environment:
 	@scripts/peers-environment
 	@scripts/seaweedfs-environment
+
+llama-cpp-environment: peers-environment
+	@scripts/llama-cpp-environment
 
 vllm-environment:
 	@scripts/vllm-environment

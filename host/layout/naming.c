@@ -195,9 +195,11 @@ static ldr_status follow_rule(const ldr_namer *namer, const level *at, const ldr
     *naming = (ldr_naming){weight->row->hf.pattern, rule->flags | place->flags, place->order};
     if (weight->row->ndim < 2)
         naming->flags &= ~(uint32_t)LDR_NAMING_TRANSPOSED;
-    /* An engine keeps the name of a matrix that is published joined, or has nothing to join. */
-    if (!rule->name || (at->is_hosts && *anchor && weight->stack < 0 &&
-                        ((*anchor)->joined || is_alone(namer, at, place, weight))))
+    /* An engine that builds on the hf names keeps that of a matrix that is published joined, or
+     * has nothing to join. */
+    if (!rule->name ||
+        (at->is_hosts && ldr_starts_with(rule->name, PARENT) && *anchor && weight->stack < 0 &&
+         ((*anchor)->joined || is_alone(namer, at, place, weight))))
         return LDR_OK;
     const char *name = rule->name;
     if (ldr_starts_with(name, PARENT)) {

@@ -1,4 +1,5 @@
-/* One weights file: safetensors, a zip, a legacy torch.save file, or else a bare pickle. */
+/* One weights file: safetensors, GGUF, a zip, a legacy torch.save file, or else a bare pickle. */
+#include "host/formats/gguf/gguf.h"
 #include "host/formats/identify.h"
 #include "host/formats/safetensors/reader.h"
 #include "host/formats/torch/torch.h"
@@ -26,12 +27,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     REQUIRE(ldr_files_add_memory(&files, "input", bytes, size, &source, NULL) == LDR_OK);
     free(bytes);
     ldr_status status = ldr_read_head(source, &head, &error);
-    if (status == LDR_OK && !ldr_is_safetensors(&head) && !ldr_is_torch(&head))
+    if (status == LDR_OK && !ldr_is_safetensors(&head) && !ldr_is_torch(&head) &&
+        !ldr_is_gguf(&head))
         status = ldr_refuse_unknown(&head, &error);
     if (status != LDR_OK)
         read_bare_pickle(source);
     else if (ldr_is_safetensors(&head))
         status = ldr_safetensors_add(&checkpoint, source, 0, NULL, &error);
+    else if (ldr_is_gguf(&head))
+        status = ldr_gguf_add(&checkpoint, source, 0, NULL, &error);
     else
         status = ldr_torch_add(&checkpoint, source, 0, NULL, &error);
     check_outcome(status, &checkpoint, &error);

@@ -58,6 +58,7 @@ static void load_if_small(const ldr_plan *plan) {
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static const char adapter[] = "==> adapter_config.json", rules[] = "==> layout";
+    static const char tokenizer[] = "==> tokenizer.json";
     ldr_options *options;
     ldr_model *model = NULL;
     ldr_plan *plan = NULL;
@@ -70,6 +71,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     bool on_host = choose_options(options, data);
     if (memmem(data, size, adapter, strlen(adapter)))
         set(options, "lora", folder);
+    if (memmem(data, size, tokenizer, strlen(tokenizer)))
+        set(options, "format", "gguf");
     char layout[PATH_MAX];
     snprintf(layout, sizeof layout, "%s/layout", folder);
     /* It is refused where the first digit has chosen another layout. */

@@ -70,6 +70,20 @@ static void write_adapter(void) {
           "\"rank_pattern\":{\"embed_.*\":1},\"alpha_pattern\":{\"\\\\d\\\\..*q_proj\":0.5}}");
 }
 
+/* Two files that make one, with a tensor of Q8_0 in each. */
+static void write_gguf_parts(void) {
+#define LONG(byte) byte "\0\0\0\0\0\0\0"
+#define PART(number, name)                                                                     \
+    "GGUF\3\0\0\0" LONG("\1") LONG("\3")                                                       \
+        LONG("\10") "split.no\2\0\0\0" number "\0" LONG("\13") "split.count\2\0\0\0\2\0" LONG( \
+            "\23") "split.tensors.count\5\0\0\0\2\0\0\0" LONG("\1") name                       \
+        "\1\0\0\0" LONG("\40") "\10\0\0\0" LONG(                                               \
+            "\0") "the padding, and then one block of thirty-four bytes, and a few more."
+    require(mkdir("parts", 0777) == 0);
+    WRITE("parts/m-00001-of-00002.gguf", PART("\0", "a"));
+    WRITE("parts/m-00002-of-00002.gguf", PART("\1", "b"));
+}
+
 int main(void) {
     test_model model = {2, 4, 2, 2, 2, 6, 5, LDR_F16, false, true, 2, 1};
     write_files();
@@ -77,6 +91,7 @@ int main(void) {
     model = (test_model){1, 4, 2, 1, 2, 6, 5, LDR_BF16, true, false, 1, 1};
     require(write_model("tied", &model) && write_model("adapted", &model));
     write_adapter();
+    write_gguf_parts();
     require(write_quantised_seeds());
     require(mkdir("zero2", 0777) == 0 && mkdir("zero3", 0777) == 0 && mkdir("slices", 0777) == 0);
     save_zero("zero2", 2, 2, TORCH_LEGACY);

@@ -87,6 +87,13 @@ ldr_status ldr_gguf_start(ldr_gguf_parser *parser, const ldr_source *source, ldr
     return LDR_OK;
 }
 
+size_t ldr_gguf_sound_text(const char *text, size_t length) {
+    size_t at = 0, step;
+    while (at < length && text[at] && (step = ldr_utf8_length(text + at, length - at)) > 0)
+        at += step;
+    return at;
+}
+
 /* *plain says whether it is short UTF-8 without a NUL. Only then does `text` hold it. */
 static ldr_status read_text(ldr_gguf_parser *parser, char text[LDR_MAX_STORED_NAME_BYTES + 1],
                             bool *plain, ldr_error *error) {
@@ -97,8 +104,7 @@ static ldr_status read_text(ldr_gguf_parser *parser, char text[LDR_MAX_STORED_NA
         return ldr_cursor_skip(&parser->cursor, length, error);
     LDR_TRY(ldr_cursor_read(&parser->cursor, text, length, error));
     text[length] = '\0';
-    for (size_t at = 0, step; *plain && at < length; at += step)
-        *plain = (step = ldr_utf8_length(text + at, length - at)) > 0 && text[at];
+    *plain = ldr_gguf_sound_text(text, length) == length;
     return LDR_OK;
 }
 

@@ -62,6 +62,8 @@ ldr_status ldr_gguf_read_name(ldr_gguf_parser *parser, ldr_error *error);
 /* Reads a key's name likewise, and gives its value. An array, a long text or a number that JSON
  * cannot hold is passed over, and *value is a few words about it. */
 ldr_status ldr_gguf_read_key(ldr_gguf_parser *parser, json_t **value, ldr_error *error);
+/* How many of the first bytes are UTF-8 without a NUL, as GGUF's strings should be. */
+size_t ldr_gguf_sound_text(const char *text, size_t length);
 /* The shortest decimal that rounds to it, so that 1e-6 comes back as it was written. */
 double ldr_gguf_real(float value);
 

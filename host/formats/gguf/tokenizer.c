@@ -1,6 +1,7 @@
 #include "host/formats/gguf/tokenizer.h"
 
 #include "host/base/checked.h"
+#include "host/base/map.h"
 #include "host/base/text.h"
 #include "host/formats/identify.h"
 #include "host/formats/json_text.h"
@@ -11,7 +12,7 @@
 #include <stdlib.h>
 
 #define KEY "tokenizer.ggml."
-#define SPACE_MARK "\xE2\x96\x81"
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 #define WIDE_BAR "\xEF\xBD\x9C"
 
 /* For a folder that cannot be listed. */
@@ -23,7 +24,9 @@ typedef struct converter {
     const ldr_tokenizer_job *job;
     const char *folder;
     ldr_vocabulary vocabulary;
-    json_t *outline, *settings, *added, *special, *templates; /* each may be NULL */
+    ldr_map by_text;
+    json_t *outline, *settings, *added, *special, *processor; /* each may be NULL */
+    json_t *templates;                                        /* by name */
     ldr_gguf_builder *out;
     ldr_error *error;
 } converter;
@@ -58,27 +61,41 @@ static ldr_status read_object(converter *self, const char *name, json_t **object
     return path ? ldr_json_read_object(self->job->files, path, object, self->error) : LDR_OK;
 }
 
-/* The caller frees *text. */
-static ldr_status read_whole(converter *self, const char *path, char **text, size_t *size) {
-    ldr_source *source;
-    LDR_TRY(ldr_files_open(self->job->files, path, &source, self->error));
-    if (!ldr_ends_with(path, ".jinja"))
-        LDR_TRY(ldr_check_download(source, self->error));
-    *size = source->size;
-    return ldr_source_read_all(source, LDR_MAX_HEADER_BYTES, text, self->error);
-}
-
 static ldr_status blame(const converter *self, const char *path, ldr_status status) {
     if (status == LDR_ERROR_MODEL)
         ldr_error_prepend(self->error, "the tokenizer cannot be written as GGUF: %s ", path);
     return status;
 }
 
+/* The caller frees *bytes. */
+static ldr_status read_whole(converter *self, const char *path, char **bytes, size_t *size) {
+    ldr_source *source;
+    LDR_TRY(ldr_files_open(self->job->files, path, &source, self->error));
+    if (!ldr_ends_with(path, ".jinja")) /* a template may be empty, or start with a tag */
+        LDR_TRY(ldr_check_download(source, self->error));
+    *size = source->size;
+    return ldr_source_read_all(source, LDR_MAX_HEADER_BYTES, bytes, self->error);
+}
+
+static ldr_status read_text(converter *self, const char *path, char **text, size_t *size) {
+    LDR_TRY(read_whole(self, path, text, size));
+    size_t sound = ldr_gguf_sound_text(*text, *size);
+    if (sound < *size)
+        return ldr_fail(self->error, LDR_ERROR_MODEL,
+                        "%s is not UTF-8 at byte %zu. Save it as UTF-8, or download it again", path,
+                        sound);
+    if (ldr_starts_with(*text, BYTE_ORDER_MARK)) {
+        *size -= strlen(BYTE_ORDER_MARK);
+        memmove(*text, *text + strlen(BYTE_ORDER_MARK), *size + 1);
+    }
+    return LDR_OK;
+}
+
 /* SentencePiece's own file has the true scores, so it comes before a conversion of it. */
 static ldr_status read_vocabulary(converter *self, const char *json, const char *pieces) {
     char *text = NULL;
     size_t size = 0;
-    ldr_status status = json ? read_whole(self, json, &text, &size) : LDR_OK;
+    ldr_status status = json ? read_text(self, json, &text, &size) : LDR_OK;
     if (status == LDR_OK && json)
         status =
             blame(self, json, ldr_read_tokenizer_outline(text, size, &self->outline, self->error));
@@ -116,9 +133,10 @@ static bool looks_special(const char *text) {
 /* llama.cpp looks for these in the text as it is written, before spaces are marked. */
 static void unmark_spaces(ldr_token *token) {
     char *text = (char *)token->text;
-    for (char *mark; (mark = strstr(text, SPACE_MARK)); token->length -= strlen(SPACE_MARK) - 1) {
+    for (char *mark; (mark = strstr(text, LDR_SPACE_MARK));
+         token->length -= strlen(LDR_SPACE_MARK) - 1) {
         *mark = ' ';
-        memmove(mark + 1, mark + strlen(SPACE_MARK), strlen(mark + strlen(SPACE_MARK)) + 1);
+        memmove(mark + 1, mark + strlen(LDR_SPACE_MARK), strlen(mark + strlen(LDR_SPACE_MARK)) + 1);
     }
 }
 
@@ -174,6 +192,20 @@ static ldr_status add_tokens(converter *self) {
     return LDR_OK;
 }
 
+/* llama.cpp aborts on a text that two tokens have. The later one is the added one, and wins. */
+static ldr_status index_tokens(converter *self) {
+    for (size_t id = self->vocabulary.count; id-- > 0;) {
+        ldr_token *token = &self->vocabulary.tokens[id];
+        if (!token->text || strlen(token->text) < token->length)
+            continue;
+        if (ldr_map_get(&self->by_text, token->text, 0))
+            token->text = NULL;
+        else if (!ldr_map_put(&self->by_text, token->text, 0, token))
+            return ldr_out_of_memory(self->error);
+    }
+    return LDR_OK;
+}
+
 /* ---- The keys ---- */
 
 static void put_text(ldr_gguf_builder *out, const char *key, const char *text) {
@@ -208,11 +240,9 @@ static void put_vocabulary(const ldr_vocabulary *vocabulary, ldr_gguf_builder *o
         ldr_gguf_put_real(out, tokens[i].text ? tokens[i].score : -10000);
 }
 
-static int64_t id_of(const ldr_vocabulary *vocabulary, const char *text) {
-    for (size_t id = vocabulary->count; text && id-- > 0;)
-        if (vocabulary->tokens[id].text && ldr_equal(vocabulary->tokens[id].text, text))
-            return (int64_t)id;
-    return -1;
+static int64_t id_of(const converter *self, const char *text) {
+    const ldr_token *token = text ? ldr_map_get(&self->by_text, text, 0) : NULL;
+    return token ? token - self->vocabulary.tokens : -1;
 }
 
 /* The id of "bos", "eos" and the like: by the tokenizer's files, or else by config.json. */
@@ -220,9 +250,9 @@ static int64_t special_id(const converter *self, const char *kind) {
     const json_t *config = self->job->config;
     char key[32];
     snprintf(key, sizeof key, "%s_token", kind);
-    int64_t id = id_of(&self->vocabulary, content_of(json_object_get(self->settings, key)));
+    int64_t id = id_of(self, content_of(json_object_get(self->settings, key)));
     if (id < 0)
-        id = id_of(&self->vocabulary, content_of(json_object_get(self->special, key)));
+        id = id_of(self, content_of(json_object_get(self->special, key)));
     snprintf(key, sizeof key, "%s_token_id", kind);
     const json_t *places[] = {config, json_object_get(config, "text_config")};
     for (size_t i = 0; id < 0 && i < LDR_COUNT(places); i++) {
@@ -263,8 +293,7 @@ static ldr_status put_special_tokens(const converter *self) {
     const char *ends[LDR_COUNT(specials)] = {0};
     LDR_TRY(find_frame(self, ends));
     for (size_t i = 0; i < LDR_COUNT(specials); i++) {
-        int64_t id =
-            ends[i] ? id_of(&self->vocabulary, ends[i]) : special_id(self, specials[i].kind);
+        int64_t id = ends[i] ? id_of(self, ends[i]) : special_id(self, specials[i].kind);
         if (id >= 0) {
             ldr_gguf_put_key(self->out, specials[i].key, LDR_GGUF_U32);
             ldr_gguf_put_number(self->out, (uint64_t)id, 4);
@@ -281,53 +310,77 @@ static ldr_status put_special_tokens(const converter *self) {
     return LDR_OK;
 }
 
-/* A list has one named "default", and others such as "tool_use". */
-static ldr_status put_listed_templates(converter *self, const json_t *list) {
-    ldr_gguf_builder names = {0};
-    const json_t *item;
-    for (size_t i = 0; (item = json_array_get(list, i)); i++) {
-        const char *name = json_string_value(json_object_get(item, "name"));
-        const char *text = json_string_value(json_object_get(item, "template"));
-        if (!name || !text)
-            continue;
-        bool named = !ldr_equal(name, "default");
-        const char *key = ldr_arena_format(&self->vocabulary.arena, "tokenizer.chat_template%s%s",
-                                           named ? "." : "", named ? name : "");
-        names.failed |= !key;
-        put_text(self->out, key ? key : "", text);
-        if (named)
-            ldr_gguf_put_string(&names, name, strlen(name));
-        names.key_count += named;
-    }
-    if (names.key_count > 0)
-        ldr_gguf_put_array(self->out, "tokenizer.chat_templates", LDR_GGUF_STRING, names.key_count);
-    ldr_gguf_put_bytes(self->out, names.bytes.items, names.bytes.count);
-    free(names.bytes.items);
-    return names.failed ? ldr_out_of_memory(self->error) : LDR_OK;
+/* ---- Chat templates ---- */
+
+/* Takes over `text`. */
+static ldr_status set_template(converter *self, const char *name, json_t *text) {
+    return json_object_set_new(self->templates, name, text) == 0 ? LDR_OK
+                                                                 : ldr_out_of_memory(self->error);
 }
 
-static ldr_status put_chat_template(converter *self) {
+static ldr_status read_template(converter *self, const char *name, const char *file) {
     const char *path;
-    LDR_TRY(find(self, "chat_template.jinja", &path));
-    if (path) {
-        char *text = NULL;
-        size_t size;
-        ldr_status status = read_whole(self, path, &text, &size);
-        /* transformers reads it as text, which makes every line end in \n. */
-        for (char *at = text; status == LDR_OK && (at = strstr(at, "\r\n"));)
-            memmove(at, at + 1, strlen(at));
-        if (status == LDR_OK)
-            put_text(self->out, "tokenizer.chat_template", text);
-        free(text);
-        return status;
-    }
-    LDR_TRY(read_object(self, "chat_template.json", &self->templates));
-    const json_t *found =
-        json_object_get(self->templates ? self->templates : self->settings, "chat_template");
-    if (json_is_string(found))
-        ldr_gguf_put_value(self->out, "tokenizer.chat_template", found);
-    return put_listed_templates(self, found);
+    char *text = NULL;
+    size_t size = 0, kept = 0;
+    LDR_TRY(find(self, file, &path));
+    ldr_status status = path ? read_text(self, path, &text, &size) : LDR_OK;
+    /* transformers reads it as text, which makes every line end in \n. */
+    for (size_t at = 0; status == LDR_OK && at < size; at++)
+        if (!ldr_starts_with(text + at, "\r\n"))
+            text[kept++] = (char)(text[at] == '\r' ? '\n' : text[at]);
+    if (status == LDR_OK && path)
+        status = set_template(self, name, json_stringn(text, kept));
+    free(text);
+    return status;
 }
+
+/* Templates are in files of their own, or else under a key: one text, or a list with names. */
+static ldr_status gather_templates(converter *self) {
+    LDR_TRY(read_template(self, "default", "chat_template.jinja"));
+    if (json_object_size(self->templates) > 0) /* llama.cpp uses no other name than this one */
+        return read_template(self, "tool_use", "additional_chat_templates/tool_use.jinja");
+    LDR_TRY(read_object(self, "chat_template.json", &self->processor));
+    json_t *found =
+        json_object_get(self->processor ? self->processor : self->settings, "chat_template");
+    const json_t *item;
+    for (size_t i = 0; (item = json_array_get(found, i)); i++) {
+        const char *name = ldr_json_plain_string(json_object_get(item, "name"));
+        json_t *text = json_object_get(item, "template");
+        if (!name || !json_is_string(text))
+            return ldr_fail(self->error, LDR_ERROR_MODEL,
+                            "%s: item %zu of chat_template needs a name and a template",
+                            self->folder, i);
+        LDR_TRY(set_template(self, name, json_incref(text)));
+    }
+    return json_is_string(found) ? set_template(self, "default", json_incref(found)) : LDR_OK;
+}
+
+static ldr_status put_chat_templates(converter *self) {
+    if (!(self->templates = json_object()))
+        return ldr_out_of_memory(self->error);
+    LDR_TRY(gather_templates(self));
+    const char *name;
+    json_t *text = json_object_get(self->templates, "default");
+    if (text)
+        ldr_gguf_put_value(self->out, "tokenizer.chat_template", text);
+    json_object_del(self->templates, "default");
+    if (json_object_size(self->templates) > 0)
+        ldr_gguf_put_array(self->out, "tokenizer.chat_templates", LDR_GGUF_STRING,
+                           json_object_size(self->templates));
+    json_object_foreach(self->templates, name, text) {
+        ldr_gguf_put_string(self->out, name, strlen(name));
+    }
+    json_object_foreach(self->templates, name, text) {
+        const char *key =
+            ldr_arena_format(&self->vocabulary.arena, "tokenizer.chat_template.%s", name);
+        if (!key)
+            return ldr_out_of_memory(self->error);
+        ldr_gguf_put_value(self->out, key, text);
+    }
+    return LDR_OK;
+}
+
+/* ---- From a folder ---- */
 
 /* *found is false if the folder has no tokenizer. */
 static ldr_status convert(converter *self, const char *folder, bool *found) {
@@ -347,6 +400,7 @@ static ldr_status convert(converter *self, const char *folder, bool *found) {
     if (!json)
         LDR_TRY(read_object(self, "added_tokens.json", &self->added));
     LDR_TRY(blame(self, folder, add_tokens(self)));
+    LDR_TRY(index_tokens(self));
     if (vocabulary->normaliser)
         ldr_warn(self->job->warnings,
                  "the tokenizer normalises text (%s), and llama.cpp takes it as it is written",
@@ -360,7 +414,7 @@ static ldr_status convert(converter *self, const char *folder, bool *found) {
     if (json_is_boolean(cleans))
         ldr_gguf_put_value(self->out, KEY "clean_spaces", cleans);
     LDR_TRY(blame(self, folder, put_special_tokens(self)));
-    return put_chat_template(self);
+    return put_chat_templates(self);
 }
 
 /* ---- From a GGUF file ---- */
@@ -411,10 +465,12 @@ ldr_status ldr_gguf_put_tokenizer(const ldr_tokenizer_job *job, ldr_gguf_builder
         status = copy_keys(job, &parser, out, &found, error);
     else if (status == LDR_OK && !found && job->folder)
         status = convert(&self, job->folder, &found);
-    json_t *trees[] = {self.outline, self.settings, self.added, self.special, self.templates};
+    json_t *trees[] = {self.outline, self.settings,  self.added,
+                       self.special, self.processor, self.templates};
     for (size_t i = 0; i < LDR_COUNT(trees); i++)
         json_decref(trees[i]);
     free(parser.name.items);
+    ldr_map_free(&self.by_text);
     free(self.vocabulary.merges.bytes.items);
     ldr_arena_free(&self.vocabulary.arena);
     if (status != LDR_OK || found)

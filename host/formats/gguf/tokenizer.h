@@ -19,6 +19,8 @@ ldr_status ldr_gguf_put_tokenizer(const ldr_tokenizer_job *job, ldr_gguf_builder
 
 /* ---- What its readers fill ---- */
 
+#define LDR_SPACE_MARK "\xE2\x96\x81"
+
 /* SentencePiece numbers them alike. */
 typedef enum ldr_token_type {
     LDR_TOKEN_NORMAL = 1,

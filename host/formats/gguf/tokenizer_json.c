@@ -6,10 +6,9 @@
 #include "host/formats/json_text.h"
 #include "host/formats/limits.h"
 
+#include <errno.h>
 #include <fnmatch.h>
 #include <stdlib.h>
-
-#define SPACE_MARK "\xE2\x96\x81"
 
 /* ---- Walking ---- */
 
@@ -39,18 +38,24 @@ static ldr_status expect(walker *in, char wanted) {
 /* With a NULL `value`, it only passes over it. */
 static ldr_status read_value(walker *in, json_t **value) {
     size_t values;
-    json_error_t failure = {0};
     in->next += strspn(in->next, " \t\r\n");
     const char *end = *in->next && strchr("\"[{", *in->next)
                           ? ldr_json_value_end(in->next, in->end, &values)
                           : in->next + (values = strcspn(in->next, ",]}"));
     if (value && values > LDR_MAX_JSON_VALUES)
         return malformed(in);
-    if (value && !(*value = json_loadb(in->next, (size_t)(end - in->next),
-                                       JSON_DECODE_ANY | JSON_ALLOW_NUL, &failure)))
-        return !failure.text[0] || json_error_code(&failure) == json_error_out_of_memory
-                   ? ldr_out_of_memory(in->error)
-                   : malformed(in);
+    if (value) {
+        errno = 0;
+        *value =
+            json_loadb(in->next, (size_t)(end - in->next), JSON_DECODE_ANY | JSON_ALLOW_NUL, NULL);
+        /* jansson may go on without a part of a string when an allocation fails. */
+        if (errno == ENOMEM) {
+            json_decref(*value);
+            return ldr_out_of_memory(in->error);
+        }
+        if (!*value)
+            return malformed(in);
+    }
     in->next = end;
     return LDR_OK;
 }
@@ -93,9 +98,10 @@ static ldr_status walk(walker *in, const char brackets[2], visit_fn *visit, void
 
 static ldr_status walk_file(const char *text, size_t size, visit_fn *visit, void *context,
                             ldr_error *error) {
-    const char *first = text + (ldr_starts_with(text, "\xEF\xBB\xBF") ? 3 : 0);
-    walker in = {text, first, text + size, .error = error};
+    walker in = {text, text, text + size, .error = error};
     ldr_status status = walk(&in, "{}", visit, context);
+    if (status == LDR_OK)
+        status = expect(&in, '\0');
     free(in.text.items);
     return status;
 }
@@ -210,7 +216,7 @@ static bool follow_space_marks(const json_t *steps, bool marked, ldr_vocabulary 
         return marked && is_a(step, "Split") && is_on_spaces(step);
     vocabulary->adds_space |= !ldr_equal(text_at(step, "prepend_scheme"), "never") &&
                               !json_is_false(json_object_get(step, "add_prefix_space"));
-    return ldr_equal(text_at(step, "replacement"), SPACE_MARK);
+    return ldr_equal(text_at(step, "replacement"), LDR_SPACE_MARK);
 }
 
 static ldr_status follow_outline(const json_t *outline, ldr_vocabulary *vocabulary,
@@ -229,10 +235,10 @@ static ldr_status follow_outline(const json_t *outline, ldr_vocabulary *vocabula
         if (is_a(step, "NFC"))
             vocabulary->normaliser = "NFC";
         else if (!byte_level && is_a(step, "Prepend") &&
-                 ldr_equal(text_at(step, "prepend"), SPACE_MARK))
+                 ldr_equal(text_at(step, "prepend"), LDR_SPACE_MARK))
             vocabulary->adds_space = true;
         else if (!byte_level && is_a(step, "Replace") && is_on_spaces(step) &&
-                 ldr_equal(text_at(step, "content"), SPACE_MARK))
+                 ldr_equal(text_at(step, "content"), LDR_SPACE_MARK))
             marked = true;
         else
             return ldr_fail(error, LDR_ERROR_MODEL,
