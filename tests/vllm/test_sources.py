@@ -4,7 +4,7 @@ import pytest
 import variants
 from engine import in_ci, needs, ours, parameters
 
-SETTINGS = {"tp 1": {}, "tp 2": {"tp": 2}, "float16": {"args": {"dtype": "float16"}}}
+SETTINGS = {"tp 1": {}, "tp 2": {"tp": 2}, "float32": {"args": {"dtype": "float32"}}}
 COUNTING = {"call": "scenarios:counting_reads"}
 RELOADING = {"call": "scenarios:reloading"}
 
