@@ -97,6 +97,10 @@ COMPUTING = [
     "c = w['a'].T.contiguous(); v = c[2:]; c += 1; e.x[2:] = v; e.y.copy_(w['a'])",
     "e.x.copy_(w['a']); w['a'].zero_(); e.y.copy_(w['a'])",
     "v = w['a'][:2]; v.t_(); e.x[:, :2] = v; e.y.copy_(w['a'])",
+    "v = w['a'].unsqueeze(0); v.squeeze_(0); e.x[: v.ndim] = v.narrow(0, 1, v.shape[0] - 6)",
+    "v = w['a'].narrow(0, 0, 8); v.t_(); e.x.copy_(v.unbind()[1]); e.y.copy_(w['a'])",
+    "v = w['a']; v.data = w['b'][:2]; e.x[: v.shape[0]] = v",
+    "v = w['a']; u = v[:1]; v.data = w['b'].float(); e.wide.copy_(v); e.x[:1] = u",
     "w['a'].copy_(w['b']); e.x.copy_(w['a'].data)",
     "torch.add(w['b'], 1, out=w['a']); e.x.copy_(w['a'])",
     # It keeps a weight.
@@ -171,6 +175,8 @@ def random_step(tensor, chance):
         lambda: tensor.unsqueeze(axis).expand(*tensor.shape[:axis], 2, *tensor.shape[axis:]),
         lambda: tensor.flatten(min(axis, other), max(axis, other)),
         lambda: tensor.chunk(2, axis)[-1],
+        lambda: tensor.unsqueeze(0),
+        lambda: tensor.unbind()[-1] if tensor.dim() > 1 else tensor,
         tensor.contiguous,
         tensor.clone,
     ]
@@ -185,7 +191,8 @@ def test_random_chains_of_views_and_clones(checkpoint):
             for _ in range(chance.randrange(6)):
                 tensor = random_step(tensor, chance)
             into = torch.empty(tensor.shape, dtype=chance.choice([torch.bfloat16, torch.float16]))
-            yield into.copy_(tensor), tensor.is_contiguous()
+            strides = [tensor.stride(axis) for axis, size in enumerate(tensor.size()) if size > 1]
+            yield into.copy_(tensor), (tensor.shape, strides, tensor.storage_offset())
 
     stored = load_file(checkpoint)
     with Recorder(torch.nn.Module()) as recorder:

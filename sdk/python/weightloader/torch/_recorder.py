@@ -9,6 +9,7 @@ from types import EllipsisType, NoneType, TracebackType
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._options import PathLike, Report
@@ -17,8 +18,6 @@ from ._coverage import Coverage, Gap, unfilled_error
 from ._notes import Notes, storage_address
 from ._slices import CASTS, pack, span_of
 from ._stand_in import StandIn, replace_stand_ins, stand_in
-
-Tensor = torch.Tensor
 
 # None of these touches the elements of the tensor that it is called on.
 _PROPERTIES = "T data device dtype is_cpu is_cuda is_meta itemsize layout mT nbytes ndim shape"
@@ -37,6 +36,7 @@ _VIEWS = {
     for owner in (Tensor, torch)
     if hasattr(owner, name)
 }
+_NUMBERS = frozenset([int])
 _COPY, _GET_ITEM, _SET_ITEM = Tensor.copy_, Tensor.__getitem__, Tensor.__setitem__
 _SET_DATA = Tensor.data.__set__
 # These write every element of their first argument, and read none.
@@ -89,8 +89,9 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
             return function(*args, **kwargs) if kwargs else function(*args)
         kwargs = kwargs or {}
         if function in _VIEWS:
-            for tensor in _tensors_in((*args[1:], *kwargs.values())):
-                self.notes.run_before_use(tensor)
+            if kwargs or not _NUMBERS.issuperset(map(type, args[1:])):
+                for tensor in _tensors_in((*args[1:], *kwargs.values())):
+                    self.notes.run_before_use(tensor)
         elif function is _COPY and len(args) > 1 and self._note(args[0], args[1]):
             return args[0]
         elif function is _SET_ITEM and _is_basic(args[1]):
@@ -98,7 +99,7 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
             if self._note(into, args[2]):
                 return None
             self.before("copy_", (into, args[2]), kwargs)
-        elif function is not _GET_ITEM or not _is_basic(args[1]):
+        elif function is not _GET_ITEM or not (type(args[1]) is int or _is_basic(args[1])):
             if function == _SET_DATA and type(args[1]) is StandIn:
                 args = args[0], args[1].real_tensor(args[0].is_inference())
             self.before(getattr(function, "__name__", ""), args, kwargs)
@@ -120,12 +121,13 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
         if type(source) is not StandIn or not _is_reachable(into):
             return False
         contents, (shape, strides, offset) = source.contents, source.inner
-        cast = 0 if into.dtype == source.dtype else CASTS.get(into.dtype)
-        exact = source.dtype == contents.dtype and not contents.stored.computed
-        if contents.memory is not None or (
-            cast != 0 and not (cast and exact and source.dtype in CASTS)
-        ):
+        if contents.memory is not None:
             return False
+        cast = 0
+        if into.dtype is not source.dtype:
+            exact = source.dtype is contents.dtype and not contents.stored.computed
+            if not (exact and source.dtype in CASTS and (cast := CASTS.get(into.dtype, 0))):
+                return False
         if shape != into.shape:
             try:
                 strides = source.without_data(source.inner).expand(into.shape).stride()

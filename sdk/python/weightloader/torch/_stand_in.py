@@ -10,10 +10,10 @@ The inner one says where the same elements are in the stored tensor. They differ
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from functools import lru_cache
+from typing import Any, TypeAlias
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -23,6 +23,8 @@ from ._slices import pack, torch_form
 
 #: Told of an operation on real values before it runs: its name, arguments and keywords.
 Watcher: TypeAlias = Callable[[str, Sequence[Any], dict[str, Any]], None]
+#: Shape, strides and offset.
+Geometry: TypeAlias = tuple[torch.Size, tuple[int, ...], int]
 
 aten = torch.ops.aten
 # Which elements these choose does not depend on the strides, so they apply to both geometries.
@@ -44,12 +46,8 @@ _VIEWS = {
     aten.view,
 }
 _reading = threading.Lock()
-
-
-class Geometry(NamedTuple):
-    shape: Sequence[int]
-    strides: Sequence[int]
-    offset: int
+_CPU = torch.device("cpu")
+_make_wrapper = torch.Tensor._make_wrapper_subclass
 
 
 class Contents:
@@ -76,9 +74,8 @@ class Contents:
             if self.memory is None:
                 shape, strides, _ = self.outer
                 tensor = torch.empty_strided(shape, strides, dtype=self.dtype, device="cpu")
-                self.stored.run(
-                    [pack(self.position, self.inner.offset, self.inner.strides, 0, tensor)]
-                )
+                _, stored_strides, offset = self.inner
+                self.stored.run([pack(self.position, offset, stored_strides, 0, tensor)])
                 self.memory = tensor.untyped_storage()
             return self.memory
 
@@ -88,40 +85,94 @@ def _on_real(method: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self.real_tensor(), method)(*args, **kwargs)
 
 
+def _narrowed(geometry: Geometry, axis: int, start: int, length: int) -> Geometry:
+    shape, strides, offset = geometry
+    if length == shape[axis]:
+        return geometry
+    narrow = torch.Size((*shape[:axis], length, *shape[axis + 1 :]))
+    return narrow, strides, offset + start * strides[axis]
+
+
+def _unsqueezed(geometry: Geometry) -> Geometry:
+    shape, strides, offset = geometry
+    return torch.Size((1, *shape)), (shape[0] * strides[0], *strides), offset
+
+
+def _selected(geometry: Geometry, index: int) -> Geometry:
+    shape, strides, offset = geometry
+    return shape[1:], strides[1:], offset + index * strides[0]
+
+
 class StandIn(torch.Tensor):  # type: ignore[misc]
+    """An engine may have 100,000 of these. What it does with each is answered here directly: the
+    way through PyTorch's dispatcher and back costs ten times as much."""
+
+    __slots__ = ("contents", "dtype", "inner", "ndim", "outer", "shape")
     contents: Contents
+    dtype: torch.dtype
     inner: Geometry
+    ndim: int
+    outer: Geometry
+    shape: torch.Size
+    device = _CPU
 
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def real_tensor(self, inference: bool = False) -> torch.Tensor:
         """Reads all of the contents, unless that is done, and gives this view of them."""
         with torch.inference_mode(inference):
-            return torch.empty(0, dtype=self.dtype, device="cpu").set_(
-                self.contents.read(), self.storage_offset(), self.shape, self.stride()
-            )
+            shape, strides, offset = self.outer
+            tensor = torch.empty(0, dtype=self.dtype, device="cpu")
+            return tensor.set_(self.contents.read(), offset, shape, strides)
 
     def without_data(self, geometry: Geometry | None = None) -> torch.Tensor:
-        shape, strides, offset = geometry or _geometry_of(self)
+        shape, strides, offset = geometry or self.outer
         size = offset + 1 + sum(count * step for count, step in zip(shape, strides, strict=True))
         return torch.empty(size, dtype=self.dtype, device="meta").as_strided(shape, strides, offset)
 
+    def follow(self, real: torch.Tensor) -> None:
+        """After PyTorch has given it that tensor's geometry. Its earlier views stay as they are."""
+        self.outer = self.inner = geometry = _geometry_of(real)
+        self.dtype, self.shape, self.ndim = real.dtype, real.shape, real.ndim
+        old = self.contents
+        self.contents = Contents(old.stored, old.position, old.watch, old.dtype, geometry, geometry)
+        self.contents.memory = real.untyped_storage()
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, tensor: torch.Tensor) -> None:
+        real = tensor.real_tensor() if type(tensor) is StandIn else tensor
+        torch.Tensor.data.__set__(self, real)
+        self.follow(real)
+
+    def dim(self) -> int:
+        return self.ndim
+
     def narrow(self, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Engines narrow nearly every weight, and the way through the dispatcher is slow."""
-        if kwargs or [*map(type, args)] != [int, int, int] or self.contents.memory is not None:
-            return super().narrow(*args, **kwargs)
-        axis, start, length = args
-        shape = list(self.inner.shape)
-        if not (0 <= axis < len(shape) and 0 <= start <= start + length <= shape[axis]):
-            return super().narrow(*args)
-        with torch._C.DisableTorchFunction():
-            seen = _geometry_of(self)
-            shape[axis] = length
-            outer, inner = (
-                Geometry(shape, strides, offset + start * strides[axis])
-                for _, strides, offset in (seen, self.inner)
-            )
-            return _make(self.contents, self.dtype, outer, inner)
+        if len(args) == 3 and not kwargs:
+            axis, start, length = args
+            plain = type(axis) is type(start) is type(length) is int and 0 <= axis < self.ndim
+            if plain and 0 <= start <= start + length <= self.shape[axis]:
+                return self._derive(_narrowed, axis, start, length)
+        return super().narrow(*args, **kwargs)
+
+    def unsqueeze(self, dim: Any) -> torch.Tensor:
+        if type(dim) is int and dim == 0 < self.ndim:
+            return self._derive(_unsqueezed)
+        return super().unsqueeze(dim)
+
+    def unbind(self, dim: Any = 0) -> Any:
+        if type(dim) is int and dim == 0 < self.ndim:
+            return tuple([self._derive(_selected, index) for index in range(self.shape[0])])
+        return super().unbind(dim)
+
+    def _derive(self, view: Callable[..., Geometry], *args: int) -> StandIn:
+        outer = view(self.outer, *args)
+        same = self.inner is self.outer or self.contents.memory is not None
+        return _make(self.contents, self.dtype, outer, outer if same else view(self.inner, *args))
 
     @classmethod
     def __torch_dispatch__(
@@ -158,23 +209,28 @@ class StandIn(torch.Tensor):  # type: ignore[misc]
 
 
 def _geometry_of(tensor: torch.Tensor) -> Geometry:
-    return Geometry(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return tensor.size(), tensor.stride(), tensor.storage_offset()
 
 
 def _make(contents: Contents, dtype: torch.dtype, outer: Geometry, inner: Geometry) -> StandIn:
-    if (
-        torch.is_inference_mode_enabled()
-    ):  # a view may not be an inference tensor unless its base is
+    if torch.is_inference_mode_enabled():  # a view may be an inference tensor only if its base is
         with torch.inference_mode(False):
             return _make(contents, dtype, outer, inner)
-    made: StandIn = torch.Tensor._make_wrapper_subclass(StandIn, *outer, dtype=dtype, device="cpu")
-    made.contents, made.inner = contents, inner
+    shape, strides, offset = outer
+    made: StandIn = _make_wrapper(StandIn, shape, strides, offset, None, dtype, device=_CPU)
+    made.contents, made.outer, made.inner = contents, outer, inner
+    made.dtype, made.shape, made.ndim = dtype, shape, len(shape)
     return made
+
+
+@lru_cache(maxsize=1024)
+def _contiguous(shape: tuple[int, ...]) -> Geometry:
+    return _geometry_of(torch.empty(shape, device="meta"))
 
 
 def stand_in(stored: Stored, position: int, watch: Watcher) -> StandIn:
     dtype, shape = torch_form(stored.entries[position])
-    whole = Geometry(shape, [math.prod(shape[axis + 1 :]) for axis in range(len(shape))], 0)
+    whole = _contiguous(shape)
     return _make(Contents(stored, position, watch, dtype, whole, whole), dtype, whole, whole)
 
 
@@ -218,12 +274,7 @@ def _compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return result
     # It worked in place, and may have changed the shape, as squeeze_ does, or even the storage.
     changed = stand_ins[id(result)][1]
-    if _geometry_of(changed) != _geometry_of(result) or changed.data_ptr() != result.data_ptr():
-        old = changed.contents
-        changed.contents = Contents(
-            old.stored, old.position, old.watch, old.dtype, old.outer, old.inner
-        )
-        changed.contents.memory = result.untyped_storage()
+    if changed.outer != _geometry_of(result) or changed.data_ptr() != result.data_ptr():
         with torch._C._DisableTorchDispatch():
             aten.set_(
                 changed,
@@ -232,6 +283,7 @@ def _compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
                 result.shape,
                 result.stride(),
             )
+        changed.follow(result)
     return changed
 
 
@@ -245,7 +297,7 @@ def replace_stand_ins(root: torch.nn.Module) -> None:
                     real = tensor.real_tensor()
                     if slots is module._parameters:
                         real = torch.nn.Parameter(real, tensor.requires_grad)
-                    own = ("contents", "inner", "_is_param")
-                    vars(real).update(item for item in vars(tensor).items() if item[0] not in own)
+                    vars(real).update(vars(tensor))
+                    vars(real).pop("_is_param", None)
                     replaced[tensor] = real
                 slots[name] = replaced[tensor]
