@@ -20,6 +20,65 @@ static void write_torch(const char *path, int flags) {
     save_torch(&writer, path, flags);
 }
 
+static void put_text(byte_buffer *out, const char *text) {
+    put_number(out, strlen(text), 8);
+    put_bytes(out, text, strlen(text));
+}
+
+static void put_key(byte_buffer *out, const char *key, int value) {
+    put_text(out, key);
+    put_number(out, 4, 4); /* uint32 */
+    put_number(out, (uint64_t)value, 4);
+}
+
+/* One tensor of Q8_0, after a list as long as a small vocabulary, which takes several requests. */
+static void write_gguf_part(const char *path, int part, int parts) {
+    enum { WORDS = 20000, ROWS = 100, BLOCK_BYTES = 34 };
+    byte_buffer out = {0};
+    PUT(&out, "GGUF\3\0\0\0");
+    put_number(&out, 1, 8);
+    put_number(&out, 4, 8);
+    put_key(&out, "split.no", part);
+    put_key(&out, "split.count", parts);
+    put_key(&out, "split.tensors.count", parts);
+    put_text(&out, "tokenizer.ggml.tokens");
+    PUT(&out, "\x09\0\0\0\x08\0\0\0"); /* an array of strings */
+    put_number(&out, WORDS, 8);
+    for (int i = 0; i < WORDS; i++)
+        put_text(&out, "word");
+    put_text(&out, text_of("w%d", part));
+    put_number(&out, 2, 4);
+    put_number(&out, 32, 8);
+    put_number(&out, ROWS, 8);
+    put_number(&out, 8, 4);
+    put_number(&out, 0, 8);
+    while (out.count % 32)
+        PUT(&out, "\0");
+    for (uint64_t i = 0, state = (uint64_t)part; i < (uint64_t)ROWS * BLOCK_BYTES; i++)
+        put_number(&out, random_next(&state) % 64, 1);
+    write_bytes(path, out.items, out.count);
+    free(out.items);
+}
+
+START_TEST(gguf_files_give_the_bytes_on_disk) {
+    const origin *server = start_services(NULL);
+    ck_assert(mkdir("m", 0777) == 0 && mkdir("m/one", 0777) == 0);
+    write_gguf_part("m/one/model.gguf", 0, 1);
+    for (int part = 0; part < 3; part++)
+        write_gguf_part(text_of("m/net-%05d-of-00003.gguf", part + 1), part, 3);
+    /* The last needs a listing. */
+    static const char *const paths[] = {"m/one", "m/one/model.gguf", "m/net-00001-of-00003.gguf",
+                                        "m/net-00003-of-00003.gguf", "m"};
+    for (size_t i = 0; i < LDR_COUNT(paths) - (_i == BY_HTTP); i++) {
+        assert_loads_as(url_of(server, _i, paths[i]), paths[i], "layout=raw");
+        assert_loads_as(url_of(server, _i, paths[i]), paths[i], "layout=raw dequantize=true");
+    }
+    ck_assert(remove("m/net-00002-of-00003.gguf") == 0);
+    assert_fails(load_status(url_of(server, _i, paths[2]), "layout=raw"), LDR_ERROR_NOT_FOUND,
+                 "missing: net-00002-of-00003.gguf");
+}
+END_TEST
+
 START_TEST(every_format_gives_the_bytes_on_disk) {
     const origin *server = start_services(NULL);
     static const char *const folders[] = {"m",          "m/zip",  "m/legacy",
@@ -230,6 +289,7 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, every_format_gives_the_bytes_on_disk, 0, URL_KINDS);
+    tcase_add_loop_test(tests, gguf_files_give_the_bytes_on_disk, 0, URL_KINDS);
     tcase_add_loop_test(tests, quantised_folders_give_the_bytes_on_disk, 0, TEST_ENCODINGS);
     tcase_add_loop_test(tests, an_adapter_may_be_a_url, 0, URL_KINDS);
     tcase_add_loop_test(tests, every_command_takes_a_url, 0, URL_KINDS);

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import gguf
 import pytest
 import servers
 import torch
@@ -15,10 +16,22 @@ from sdk_support import BUILD, weightloader
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 AWKWARD = "a b+c&d=é(1)*'"
-MODELS = ["single", "sharded", "zip", "legacy", "meta", "ranks", "paddle", AWKWARD]
+MODELS = ["single", "sharded", "zip", "legacy", "meta", "ranks", "paddle", "gguf", AWKWARD]
+MODELS += ["parts/net-00001-of-00003.gguf", "fp8"]
 NO_AUTHORITIES = dict.fromkeys(
     ("SSL_CERT_FILE", "SSL_CERT_DIR", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"), ""
 )
+
+
+def write_gguf(path, state, tensors_per_part):
+    path.parent.mkdir()
+    writer = gguf.GGUFWriter(path, "tests", split_max_tensors=tensors_per_part)
+    for name, tensor in state.items():
+        writer.add_tensor(name, tensor.half().numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +50,9 @@ def root(loader, tmp_path_factory):
     torch.save(state, root / "meta/consolidated.00.pth")
     loader("export", root / "single", "--tp", 2, "--out", root / "ranks")
     loader("export", root / "single", "--tp", 2, "--format", "paddle", "--out", f"{root}/paddle/")
+    write_gguf(root / "gguf/model.gguf", state, 0)
+    write_gguf(root / "parts/net.gguf", state, len(state) // 3)
+    loader("export", root / "single", "--layout", "hf", "--quantize", "fp8", "--out", root / "fp8")
     return root
 
 
@@ -160,6 +176,18 @@ def test_huggingface_hub_finds_what_was_cached(loader, smollm, tmp_path):
     # And the other way round: what huggingface_hub cached is not fetched again.
     report = loader.json(f"hf://{SMOLLM}", "--device", "cpu")
     assert report["profile"]["network"]["bytes"] < 100_000
+
+
+@pytest.mark.full
+def test_a_gguf_export_takes_its_tokenizer_from_the_url(loader, smollm, tmp_path):
+    env = {"HF_HUB_CACHE": str(tmp_path / "empty")}
+    found = {}
+    for name, model in (("url", f"hf://{SMOLLM}"), ("disk", smollm)):
+        loader("export", model, "--format", "gguf", "--out", tmp_path / name / "m.gguf", env=env)
+        reader = gguf.GGUFReader(tmp_path / name / "m.gguf")
+        found[name] = {k: f.contents() for k, f in reader.fields.items() if "tokenizer" in k}
+        found[name] |= {tensor.name: tensor.data.tobytes() for tensor in reader.tensors}
+    assert found["url"] == found["disk"] and "tokenizer.chat_template" in found["url"]
 
 
 @pytest.mark.full
