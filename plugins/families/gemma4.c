@@ -80,6 +80,8 @@ static const ldr_use uses[] = {
 #define REUSED(name) {"layers.{layer}.self_attn." name ".weight", "layer >= _first_reuser"}
 static const ldr_skip skipped[] = {REUSED("k_proj"), REUSED("v_proj"), REUSED("k_norm"), REUSED("v_norm")};
 
+static const ldr_value layouts[] = {{"vllm", "tensors: [{roles: ['layer_embedding.table'], pad: 64}]"}};
+
 /* ---- The vision tower ---- */
 
 static const ldr_value tower_values[] = {
@@ -196,7 +198,7 @@ static const ldr_family families[] = {
                 "{attention_k_eq_v: true, num_global_key_value_heads: 1, enable_moe_block: true, num_experts: 5,"
                 " moe_intermediate_size: 10, hidden_size_per_layer_input: 0}]",
      .uses = LDR_TABLE(uses), .values = LDR_TABLE(values), .layer_values = LDR_TABLE(layer_values),
-     .skipped = LDR_TABLE(skipped)},
+     .skipped = LDR_TABLE(skipped), .layouts = LDR_TABLE(layouts)},
     {"gemma4", "$model_type == 'gemma4'", &families[0], "model=model.language_model", .text_config = "text_config",
      .example = "text_config: {" TINY_TEXT "}, vision_config: {hidden_size: 6, intermediate_size: 10, head_dim: 2,"
                 "num_hidden_layers: 2, patch_size: 2, position_embedding_size: 3, use_clipped_linears: true},"
