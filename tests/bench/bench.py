@@ -136,8 +136,8 @@ def exporting(verdicts: Verdicts) -> None:
             verdicts.at_most(f"{what}, in {done.seconds:.1f} s", done.read_bytes / written, 2)
 
         measure("fused", models.generated("llama-70b-layer"), "out")
-        measure("fused, tp 4", models.generated("llama-70b-layer"), "out", tp=4)
         measure("hf, tp 4", models.generated("llama-70b-layer"), "out", layout="hf", tp=4)
+        measure("fused, tp 4", models.generated("llama-70b-layer"), "out", tp=4)
         measure("hf, from that export", Path(folder, "out"), "whole", layout="hf")
         measure("fused, from that export", Path(folder, "whole"), "out")
 
