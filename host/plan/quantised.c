@@ -66,7 +66,9 @@ static verdict judge(const ldr_binding *binding, const ldr_settings *settings,
         if (!settings->quantize || !is_meant(binding, tensor->members[i].weight))
             return NOT_MEANT;
     const ldr_geometry whole = ldr_geometry_of(tensor, LDR_UNSPLIT);
-    return tensor->transposed || (whole.stacked && encoder->scale_suffix) ||
+    /* Engines look for scales only beside the weight of a linear module. */
+    const bool is_module = !whole.stacked && !ldr_ends_with(tensor->name, "_weight");
+    return tensor->transposed || (encoder->scale_suffix && !is_module) ||
                    whole.extent.rows % encoder->block.outputs != 0 ||
                    whole.extent.columns % encoder->block.inputs != 0
                ? LEFT_OUT
@@ -223,23 +225,51 @@ ldr_status ldr_add_tensor(ldr_bound_outputs *bound, const ldr_settings *settings
 
 /* ---- The configuration ---- */
 
-/* The modules that transformers would take for quantised, and that are not. */
-static json_t *skipped_modules(const ldr_binding *binding, const ldr_settings *settings,
-                               const ldr_layout_tensors *layout) {
-    json_t *names = json_array();
-    for (const ldr_layout_tensor *tensor = layout->items;
-         names && tensor < layout->items + layout->count; tensor++) {
-        const ldr_weight *weight = ldr_first_weight(tensor);
-        bool linear = weight == binding->schema.head || weight->row->flags & LDR_WEIGHT_LINEAR;
+/* Adds, as a key, the module of each tensor whose weight is marked. False when memory runs out. */
+static bool add_modules(const ldr_schema *schema, const ldr_layout_tensors *layout,
+                        const bool *marked, json_t *modules) {
+    for (size_t i = 0; i < layout->count; i++) {
+        const ldr_layout_tensor *tensor = &layout->items[i];
         size_t length = ldr_stem_length(tensor->name, 1);
-        if (linear && length > 0 && !ldr_ends_with(tensor->name, "bias") &&
-            judge(binding, settings, tensor) != ENCODED &&
-            json_array_append_new(names, json_stringn(tensor->name, length - 1)) != 0) {
-            json_decref(names);
-            return NULL;
-        }
+        if (!marked[ldr_first_weight(tensor) - schema->weights.items] || length == 0)
+            continue;
+        if (json_object_setn_new(modules, tensor->name, length - 1, json_true()) != 0)
+            return false;
     }
-    return names;
+    return true;
+}
+
+/* The modules that an engine would take for quantised, and that are not. Some engines know them by
+ * their stored names, and transformers by the names that it gives them in memory. */
+static ldr_status list_skipped(ldr_bound_outputs *bound, const ldr_settings *settings,
+                               const ldr_layout_tensors *layout, json_t **names, ldr_error *error) {
+    const ldr_schema *schema = &bound->binding->schema;
+    bool *skipped = LDR_NEW(&bound->arena, bool, schema->weights.count);
+    if (!skipped)
+        return ldr_out_of_memory(error);
+    for (size_t i = 0; i < layout->count; i++) {
+        const ldr_layout_tensor *tensor = &layout->items[i];
+        const ldr_weight *weight = ldr_first_weight(tensor);
+        skipped[weight - schema->weights.items] =
+            (weight == schema->head || weight->row->flags & LDR_WEIGHT_LINEAR) &&
+            !ldr_ends_with(tensor->name, "bias") &&
+            judge(bound->binding, settings, tensor) != ENCODED;
+    }
+    ldr_layout_tensors in_memory;
+    LDR_TRY(ldr_layout_build(schema, &(ldr_layout_choice){.name = "transformers"}, &bound->arena,
+                             &in_memory, error));
+    json_t *modules = json_object(), *ignored;
+    const char *name;
+    bool listed = (*names = json_array()) && add_modules(schema, layout, skipped, modules) &&
+                  add_modules(schema, &in_memory, skipped, modules);
+    json_object_foreach(modules, name, ignored) {
+        listed = listed && json_array_append_new(*names, json_string(name)) == 0;
+    }
+    json_decref(modules);
+    if (listed)
+        return LDR_OK;
+    json_decref(*names);
+    return ldr_out_of_memory(error);
 }
 
 static json_t *fp8_arguments(const char *strategy, bool dynamic) {
@@ -295,11 +325,14 @@ ldr_status ldr_state_quantisation(ldr_bound_outputs *bound, const ldr_settings *
         return LDR_OK;
     if (settings->quantize)
         LDR_TRY(check_encoded(binding, settings, layout, warnings, error));
-    if (settings->quantize && encoders[settings->quantize].scale_suffix)
-        stated = fp8_config(settings->quantize, skipped_modules(binding, settings, layout));
-    else
+    if (settings->quantize && encoders[settings->quantize].scale_suffix) {
+        json_t *skipped;
+        LDR_TRY(list_skipped(bound, settings, layout, &skipped, error));
+        stated = fp8_config(settings->quantize, skipped);
+    } else {
         stated = stated && !settings->quantize ? json_incref(stated)
                                                : json_pack("{s:s}", "quant_method", "ggml");
+    }
     json_t *config = stated ? ldr_config_quantised_as(bound->outputs.config, stated) : NULL;
     json_decref(stated);
     json_decref(bound->outputs.config);
