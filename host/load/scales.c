@@ -1,6 +1,7 @@
 #include "host/load/scales.h"
 
 #include "host/base/checked.h"
+#include "host/device/device.h"
 #include "host/quant/window.h"
 
 #include <stdlib.h>
@@ -16,6 +17,7 @@ enum {
 typedef struct waves {
     ldr_run_fn run;
     ldr_pipeline *pipeline;
+    ldr_block block; /* on huge pages: small ones would cost a tenth of the load */
     ldr_target memory;
     ldr_window *windows;
     size_t capacity, count;
@@ -125,10 +127,11 @@ static ldr_status prepare(waves *all, ldr_transfers *transfers, size_t wave_byte
     if (all->capacity == 0)
         return LDR_OK;
     sort_reads(transfers);
-    all->memory = (ldr_target){.bytes = LDR_MIN(total, wave_bytes), .device = LDR_HOST};
-    all->memory.data = malloc(all->memory.bytes);
+    LDR_TRY(ldr_block_allocate(LDR_HOST, LDR_MIN(total, wave_bytes), false, &all->block, error));
+    all->memory =
+        (ldr_target){.data = all->block.data, .bytes = all->block.bytes, .device = LDR_HOST};
     all->windows = malloc(all->capacity * sizeof *all->windows);
-    return all->memory.data && all->windows ? LDR_OK : ldr_out_of_memory(error);
+    return all->windows ? LDR_OK : ldr_out_of_memory(error);
 }
 
 ldr_status ldr_run_with_scales(ldr_run_fn run, size_t wave_bytes, ldr_pipeline *pipeline,
@@ -147,6 +150,6 @@ ldr_status ldr_run_with_scales(ldr_run_fn run, size_t wave_bytes, ldr_pipeline *
     free(all.transfers.items);
     free(all.reads.items);
     free(all.windows);
-    free(all.memory.data);
+    ldr_block_free(&all.block);
     return status;
 }

@@ -63,19 +63,19 @@ INLINED __m256i widen_signed_bytes(const uint8_t *in) {
     return _mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i_u *)in));
 }
 
-INLINED void store_low_halfwords(char *out, vector lanes) {
-    _mm256_storeu_si256((__m256i_u *)out, _mm512_cvtepi32_epi16(lanes));
-}
-
-INLINED void store_f16(char *out, floats values) {
-    _mm256_storeu_si256((__m256i_u *)out, _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+/* The low (0) or high (1) half of each 32 bits. */
+INLINED vector halves_of(floats first, floats second, short half) {
+    const vector even =
+        _mm512_set_epi16(62, 60, 58, 56, 54, 52, 50, 48, 46, 44, 42, 40, 38, 36, 34, 32, 30, 28, 26,
+                         24, 22, 20, 18, 16, 14, 12, 10, 8, 6, 4, 2, 0);
+    return _mm512_permutex2var_epi16((vector)first, even | _mm512_set1_epi16(half), (vector)second);
 }
 
 /* In each lane, the word of eight nibbles that holds the lane's. */
 INLINED vector load_nibble_words(const uint8_t *in) {
-    int32_t halves[2];
-    memcpy(halves, in, sizeof halves);
-    return _mm512_mask_set1_epi32(_mm512_set1_epi32(halves[0]), 0xff00, halves[1]);
+    const vector which = _mm512_setr_epi32(0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1);
+    return _mm512_permutexvar_epi32(which,
+                                    _mm512_castsi128_si512(_mm_loadl_epi64((const __m128i_u *)in)));
 }
 
 INLINED floats look_up(const float table[16], vector codes) {

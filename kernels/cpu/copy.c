@@ -6,13 +6,16 @@ enum {
     TILE_ELEMENTS = LDR_TILE_ROWS * LDR_TILE_COLUMNS,
     WIDE_COLUMNS = 4096,
     DECODED_ROWS = 16,
+    /* Of each row of a tile that is decoded and then transposed. */
+    DECODED_ROW_BYTES = 512,
     /* A run this long would not stay in the core's cache, so its lines need not be read first. */
     LONG_RUN_BYTES = 1 << 20
 };
 
 typedef struct workspace {
     const ldr_steps *steps;
-    LDR_LINE_ALIGNED float gathered[TILE_ELEMENTS], converted[TILE_ELEMENTS];
+    LDR_LINE_ALIGNED float gathered[LDR_TILE_ROWS * DECODED_ROW_BYTES / sizeof(float)],
+        converted[TILE_ELEMENTS];
     ldr_tile_update update;
 } workspace;
 
@@ -81,10 +84,13 @@ static ldr_copy split_at(ldr_copy *rest, float *buffer, ldr_element type) {
     return first;
 }
 
-/* Whether decoding is the copy's only step. Otherwise it goes to a buffer of fp32. */
+/* Whether decoding gives the destination's bits. Otherwise it gives fp32, for further steps. */
+static bool decodes_to_results(const ldr_copy *copy) {
+    return copy->decoding.codec && !copy->update.rank && copy->destination_type != LDR_ELEMENT_F64;
+}
+
 static bool decodes_in_place(const ldr_copy *copy) {
-    return copy->decoding.codec && !copy->update.rank && copy->destination_strides.column == 1 &&
-           copy->destination_type != LDR_ELEMENT_F64;
+    return decodes_to_results(copy) && copy->destination_strides.column == 1;
 }
 
 /* False if a value overflows. */
@@ -109,7 +115,8 @@ static bool decode_tile(const ldr_steps *steps, const ldr_copy *tile) {
 
 /* Leaves the copy out of the buffer. */
 static bool decode_to_buffer(workspace *work, ldr_copy *rest) {
-    ldr_copy first = split_at(rest, work->gathered, LDR_ELEMENT_F32);
+    ldr_element type = decodes_to_results(rest) ? rest->destination_type : LDR_ELEMENT_F32;
+    ldr_copy first = split_at(rest, work->gathered, type);
     first.update = (ldr_update){0};
     rest->decoding = (ldr_decoding){0};
     return decode_tile(work->steps, &first);
@@ -170,16 +177,19 @@ static tile_extent tile_size(const ldr_copy *copy, int64_t row, int64_t block) {
     if (!copy->update.rank && copy->columns > LDR_TILE_COLUMNS &&
         (copy->rows == 1 || copy->destination_strides.column == 1))
         return (tile_extent){1, TILE_ELEMENTS};
+    const int64_t columns = decodes_to_results(copy)
+                                ? DECODED_ROW_BYTES / ldr_element_bytes(copy->destination_type)
+                                : LDR_TILE_COLUMNS;
     if (block && row == 0 && left >= LDR_TILE_ROWS) {
         /* Short tiles first, if the others then start on cache lines. */
         int64_t bytes = LDR_LINE_BYTES / block;
         int64_t to_line = (int64_t)(-(uintptr_t)copy->destination % LDR_LINE_BYTES) / bytes;
         if (to_line && copy->destination_strides.column % block == 0)
-            return (tile_extent){to_line, LDR_TILE_COLUMNS};
+            return (tile_extent){to_line, columns};
     }
     if (block && left >= block && !ldr_copy_needs_shape(copy) && copy->source_strides.column == 1)
         return (tile_extent){next_side(left, LDR_TILE_ROWS, block), WIDE_COLUMNS};
-    return (tile_extent){next_side(left, LDR_TILE_ROWS, block), LDR_TILE_COLUMNS};
+    return (tile_extent){next_side(left, LDR_TILE_ROWS, block), columns};
 }
 
 /* Not inlined, so that no arithmetic moves across the change of mode. */

@@ -1,7 +1,9 @@
 /* The decoding step for x86 vectors of any width. vector_steps.h includes it, and it also needs the
- * functions load_bytes, load_signed_bytes, widen_signed_bytes, load_nibble_words, look_up,
- * highest_lane, store_low_halfwords and store_f16. */
+ * functions load_bytes, load_signed_bytes, widen_signed_bytes, load_nibble_words, look_up and
+ * halves_of. */
 #include "kernels/codecs.h"
+
+enum { PAIR = 2 * FLOATS, LEAD_ROWS = 4 };
 
 typedef int32_t integers __attribute__((vector_size(sizeof(vector))));
 
@@ -27,7 +29,7 @@ typedef struct sink {
     char *row;
     int64_t pitch;
     ldr_element type;
-    vector highest; /* magnitude so far, shifted left by one */
+    vector highest; /* of the magnitudes' high halves so far */
 } sink;
 
 INLINED sink sink_of(const ldr_copy *tile) {
@@ -41,18 +43,25 @@ INLINED void next_row(sink *out) {
     out->row += out->pitch;
 }
 
-INLINED void put(sink *out, int64_t column, floats values) {
-    out->highest = OP(max_epu32)(out->highest, (vector)((words)values + (words)values));
-    if (out->type == LDR_ELEMENT_BF16)
-        store_low_halfwords(out->row + 2 * column, rounded_to_bf16(values));
-    else if (out->type == LDR_ELEMENT_F32)
-        store(out->row + 4 * column, (vector)values);
-    else
-        store_f16(out->row + 2 * column, values);
+/* Two vectors at once, so that checking and rounding take half as many instructions. */
+INLINED void put(sink *out, int64_t column, floats first, floats second) {
+    const halfwords high = (halfwords)halves_of(first, second, 1);
+    out->highest = OP(max_epu16)(out->highest, (vector)(high & 0x7fff));
+    if (out->type == LDR_ELEMENT_BF16) {
+        const halfwords low = (halfwords)halves_of(first, second, 0);
+        store(out->row + 2 * column, (vector)(high - (halfwords)((low | (high & 1)) > 0x8000)));
+    } else if (out->type == LDR_ELEMENT_F32) {
+        store(out->row + 4 * column, (vector)first);
+        store(out->row + 4 * column + VECTOR_BYTES, (vector)second);
+    } else {
+        store(out->row + 2 * column, to_f16(first, second));
+    }
 }
 
+/* The few values that are too close to tell by their high halves count as not finite. */
 INLINED bool stayed_finite(const sink *out) {
-    return highest_lane(out->highest) < ldr_overflow_threshold(out->type) << 1;
+    const uint16_t limit = (uint16_t)(ldr_overflow_threshold(out->type) >> 16);
+    return !any_set((vector)((halfwords)out->highest >= limit));
 }
 
 INLINED words lane_numbers(void) {
@@ -67,26 +76,30 @@ INLINED words load_fields(const uint8_t *block, ldr_block_fields fields, int64_t
            ((1U << fields.width) - 1);
 }
 
-INLINED void decode_run(ldr_codec codec, const uint8_t *block, unsigned i, const float *levels,
-                        sink *out, int64_t column) {
-    const ldr_block_run run = ldr_run_at(codec, block, i);
+/* A vector of a block's values, from value i on. */
+INLINED floats block_values(ldr_codec codec, const uint8_t *block, unsigned i,
+                            const float *levels) {
+    const unsigned lane = i % LDR_RUN_VALUES;
+    const ldr_block_run run = ldr_run_at(codec, block, i - lane);
     const float d = codec == LDR_CODEC_MXFP4 ? ldr_e8m0(*block) : load_half(block + run.d_at);
-    LDR_UNROLLED
-    for (int64_t lane = 0; lane < LDR_RUN_VALUES; lane += FLOATS) {
-        words codes = codec == LDR_CODEC_Q8_0
-                          ? (words)load_signed_bytes(block + run.low.byte + lane)
-                          : load_fields(block, run.low, lane);
-        if (run.high.width)
-            codes |= load_fields(block, run.high, lane) << run.low.width;
-        if (codec == LDR_CODEC_Q5_0 || codec == LDR_CODEC_Q5_1)
-            codes |= (run.fifth_bits >> lane << 4) >> lane_numbers() & 16;
-        floats values = ldr_block_has_levels(codec) ? look_up(levels, (vector)codes)
-                                                    : to_floats(codes - (uint32_t)run.offset);
-        values *= d * (float)run.d_times;
-        if (run.m_at)
-            values -= load_half(block + run.m_at) * (float)run.m_times;
-        put(out, column + lane, values);
-    }
+    words codes = codec == LDR_CODEC_Q8_0 ? (words)load_signed_bytes(block + run.low.byte + lane)
+                                          : load_fields(block, run.low, lane);
+    if (run.high.width)
+        codes |= load_fields(block, run.high, lane) << run.low.width;
+    if (codec == LDR_CODEC_Q5_0 || codec == LDR_CODEC_Q5_1)
+        codes |= (run.fifth_bits >> lane << 4) >> lane_numbers() & 16;
+    floats values = ldr_block_has_levels(codec) ? look_up(levels, (vector)codes)
+                                                : to_floats(codes - (uint32_t)run.offset);
+    values *= d * (float)run.d_times;
+    if (run.m_at)
+        values -= load_half(block + run.m_at) * (float)run.m_times;
+    return values;
+}
+
+INLINED void decode_pair(ldr_codec codec, const uint8_t *block, unsigned i, const float *levels,
+                         sink *out, int64_t column) {
+    put(out, column, block_values(codec, block, i, levels),
+        block_values(codec, block, i + FLOATS, levels));
 }
 
 INLINED bool decode_blocks(ldr_codec codec, const ldr_copy *tile) {
@@ -101,14 +114,15 @@ INLINED bool decode_blocks(ldr_codec codec, const ldr_copy *tile) {
         const uint8_t *block = (const uint8_t *)tile->source + row * tile->source_strides.row;
         unsigned i = first;
         for (int64_t column = 0; column < columns; block += cell.bytes, i = 0) {
+            prefetch((const char *)block, RUN_LEAD_BYTES);
             if (i == 0 && columns - column >= size) {
                 /* Unrolled, the places of a whole block's fields are constants. */
                 LDR_UNROLLED
-                for (; i < size; i += LDR_RUN_VALUES, column += LDR_RUN_VALUES)
-                    decode_run(codec, block, i, levels, &out, column);
+                for (; i < size; i += PAIR, column += PAIR)
+                    decode_pair(codec, block, i, levels, &out, column);
             }
-            for (; i < size && column < columns; i += LDR_RUN_VALUES, column += LDR_RUN_VALUES)
-                decode_run(codec, block, i, levels, &out, column);
+            for (; i < size && column < columns; i += PAIR, column += PAIR)
+                decode_pair(codec, block, i, levels, &out, column);
         }
     }
     return stayed_finite(&out);
@@ -160,35 +174,79 @@ INLINED floats gather(const float *values, const int32_t *groups) {
     return gathered;
 }
 
+/* The processor's own prefetcher cannot follow the short rows of a tile. */
+INLINED void prefetch_row(const void *row, int64_t bytes, int64_t pitch) {
+    for (int64_t byte = 0; bytes < RUN_LEAD_BYTES / 4 && byte < bytes + LDR_LINE_BYTES;
+         byte += LDR_LINE_BYTES)
+        prefetch(row, LEAD_ROWS * pitch + byte);
+}
+
+/* The inputs of one output, and the group that the last of them was in. */
+typedef struct input_row {
+    const uint8_t *cells;
+    const float *scales, *zeros; /* at the next group, or with `groups` at group 0 */
+    const int32_t *groups;
+    int64_t group_end;
+    float scale, zero;
+} input_row;
+
+INLINED floats next_inputs(ldr_codec codec, const ldr_scales *how, input_row *in, int64_t column) {
+    const floats levels = levels_along_inputs(codec, in->cells, column, how->levels);
+    if (in->groups) {
+        floats zeros = in->zeros ? gather(in->zeros, in->groups + column) : OP(set1_ps)(in->zero);
+        return (levels - zeros) * gather(in->scales, in->groups + column);
+    }
+    if (column >= in->group_end) {
+        in->group_end += how->group_inputs;
+        in->scale = *in->scales++;
+        in->zero = in->zeros ? *in->zeros++ : in->zero;
+    }
+    return (levels - in->zero) * in->scale;
+}
+
 /* A row of the tile is inputs of one output, and a vector has one scale. */
 INLINED bool decode_along_inputs(ldr_codec codec, const ldr_copy *tile) {
     const ldr_decoding decoding = tile->decoding;
     const ldr_scales how = *decoding.scales;
-    const int64_t columns = tile->columns,
-                  first_group = (uint32_t)decoding.input / how.group_inputs;
+    const int64_t columns = tile->columns, pitch = tile->source_strides.row;
+    const int64_t group = how.groups ? 0 : (uint32_t)decoding.input / how.group_inputs;
+    const int64_t scale_bytes = (uint32_t)columns / how.group_inputs * (int64_t)sizeof(float);
     sink out = sink_of(tile);
     for (int64_t row = 0; row < tile->rows; row++, next_row(&out)) {
-        const uint8_t *in = (const uint8_t *)tile->source + row * tile->source_strides.row;
         uint32_t output = (uint32_t)(decoding.output + row * decoding.output_step);
         uint32_t block = how.block_outputs > 1 ? output / how.block_outputs : output;
-        int64_t at = (int64_t)block * how.block_stride - how.first;
-        for (int64_t column = 0; how.groups && column < columns; column += FLOATS) {
-            const int32_t *groups = how.groups + (decoding.input - how.first_input) + column;
-            floats zeros = how.zeros ? gather(how.zeros + at, groups) : OP(set1_ps)(how.zero);
-            put(&out, column,
-                (levels_along_inputs(codec, in, column, how.levels) - zeros) *
-                    gather(how.scales + at, groups));
-        }
-        for (int64_t column = 0, group = first_group; !how.groups && column < columns; group++) {
-            const float scale = how.scales[at + group];
-            const float zero = how.zeros ? how.zeros[at + group] : how.zero;
-            int64_t end = (group + 1) * how.group_inputs - decoding.input;
-            for (end = end < columns ? end : columns; column < end; column += FLOATS)
-                put(&out, column,
-                    (levels_along_inputs(codec, in, column, how.levels) - zero) * scale);
+        int64_t at = (int64_t)block * how.block_stride - how.first + group;
+        input_row in = {.cells = (const uint8_t *)tile->source + row * pitch,
+                        .scales = how.scales + at,
+                        .zeros = how.zeros ? how.zeros + at : NULL,
+                        .groups =
+                            how.groups ? how.groups + (decoding.input - how.first_input) : NULL,
+                        .group_end = group * how.group_inputs - decoding.input,
+                        .zero = how.zero};
+        prefetch_row(in.cells, columns >> ldr_cell_of(codec).input_shift, pitch);
+        prefetch_row(in.scales, scale_bytes, 2 * (int64_t)sizeof(float) * how.block_stride);
+        for (int64_t column = 0; column < columns; column += PAIR) {
+            floats first = next_inputs(codec, &how, &in, column);
+            put(&out, column, first, next_inputs(codec, &how, &in, column + FLOATS));
         }
     }
     return stayed_finite(&out);
+}
+
+/* The outputs of one input: a field of each word, or for AWQ each nibble. */
+typedef struct output_row {
+    const uint8_t *cells;
+    const float *scales, *zeros;
+    float zero;
+    int start;
+    uint32_t mask;
+} output_row;
+
+INLINED floats outputs_at(bool awq, const output_row *in, int64_t column) {
+    words codes = awq ? load_nibbles(LDR_CODEC_AWQ, in->cells, column)
+                      : (words)load(in->cells + 4 * column) >> in->start & in->mask;
+    floats zeros = in->zeros ? load_singles(in->zeros + column) : OP(set1_ps)(in->zero);
+    return (to_floats(codes) - zeros) * load_singles(in->scales + column);
 }
 
 /* A row of the tile is outputs of one input, and so are neighbouring scales. */
@@ -200,21 +258,21 @@ INLINED bool decode_along_outputs(bool awq, const ldr_copy *tile) {
     const int64_t rows = tile->rows, columns = tile->columns, pitch = tile->source_strides.row;
     const uint8_t *source = tile->source;
     sink out = sink_of(tile);
-    for (int64_t row = 0, group_end = 0, at = 0; row < rows; row++, next_row(&out)) {
+    output_row in = {.zero = how.zero, .mask = (1U << width) - 1};
+    for (int64_t row = 0, group_end = 0; row < rows; row++, next_row(&out)) {
         const int32_t input = decoding.input + (int32_t)row;
-        const int start = (int)ldr_field((uint32_t)input, 0, shift) * width;
-        const uint8_t *in = source + ((input >> shift) - (decoding.input >> shift)) * pitch;
+        in.start = (int)ldr_field((uint32_t)input, 0, shift) * width;
+        in.cells = source + ((input >> shift) - (decoding.input >> shift)) * pitch;
         if (row == group_end) {
-            at = ldr_scale_index(&how, decoding.output, input);
+            int64_t at = ldr_scale_index(&how, decoding.output, input);
+            in.scales = how.scales + at;
+            in.zeros = how.zeros ? how.zeros + at : NULL;
             group_end += how.groups ? 1 : how.group_inputs - (uint32_t)input % how.group_inputs;
         }
-        for (int64_t column = 0; column < columns; column += FLOATS) {
-            words codes = awq ? load_nibbles(LDR_CODEC_AWQ, in, column)
-                              : (words)load(in + 4 * column) >> start & ((1U << width) - 1);
-            floats zeros =
-                how.zeros ? load_singles(how.zeros + at + column) : OP(set1_ps)(how.zero);
-            put(&out, column, (to_floats(codes) - zeros) * load_singles(how.scales + at + column));
-        }
+        if (awq)
+            prefetch_row(in.cells, columns / 2, pitch);
+        for (int64_t column = 0; column < columns; column += PAIR)
+            put(&out, column, outputs_at(awq, &in, column), outputs_at(awq, &in, column + FLOATS));
     }
     return stayed_finite(&out);
 }

@@ -1,5 +1,5 @@
 /* The encoding steps for x86 vectors of any width. vector_steps.h includes it after
- * vector_decode.h, and it also needs the functions equal_lanes and store_low_bytes.
+ * vector_decode.h, and it also needs the functions highest_lane, equal_lanes and store_low_bytes.
  */
 
 INLINED vector load_magnitudes(const float *values) {

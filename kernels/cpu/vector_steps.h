@@ -106,15 +106,18 @@ INLINED vector converted(conversion *how, const char *in, int64_t row, int64_t c
     return halves;
 }
 
-INLINED bool all_finite(const conversion *how) {
-    vector beyond = how->to == LDR_ELEMENT_F16
-                        ? (vector)((halfwords)how->highest >= 0x7c00 << 1)
-                        : (vector)((words)how->highest >= ldr_overflow_threshold(how->to) << 1);
+INLINED bool any_set(vector bits) {
     long long any = 0;
     LDR_UNROLLED
-    for (size_t i = 0; i < sizeof beyond / sizeof any; i++)
-        any |= beyond[i];
-    return !any;
+    for (size_t i = 0; i < sizeof bits / sizeof any; i++)
+        any |= bits[i];
+    return any;
+}
+
+INLINED bool all_finite(const conversion *how) {
+    return !any_set(how->to == LDR_ELEMENT_F16
+                        ? (vector)((halfwords)how->highest >= 0x7c00 << 1)
+                        : (vector)((words)how->highest >= ldr_overflow_threshold(how->to) << 1));
 }
 
 INLINED bool cast_rows(const ldr_copy *tile, const ldr_tile_update *update, ldr_element from,
