@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
+PEER_TESTS = HERE.parent / "peers"
 BUILD = (HERE.parents[1] / os.environ.get("LOADER_BUILD", "build")).resolve()
 CORES = len(os.sched_getaffinity(0))
 MANY = max(16, 2 * CORES)
@@ -40,6 +41,7 @@ class Contestant:
     run: Callable[[], Sample]
     file: Path | None = None  # what it reads, to evict or to cache beforehand
     settings: str = ""
+    memory: int = 0  # what it fills, if that is not as large as the file
 
 
 @dataclass(frozen=True)
@@ -116,7 +118,7 @@ def sample(contestant: Contestant, cold: bool) -> Sample:
     if contestant.file:
         (evict if cold else cache)(contestant.file)
         time.sleep(SETTLING_SECONDS if cold else 0)
-        claim_memory(contestant.file.stat().st_size + 1024 * MIB)
+        claim_memory((contestant.memory or contestant.file.stat().st_size) + 1024 * MIB)
     return contestant.run()
 
 
@@ -167,7 +169,7 @@ class PeerProcess:
             text=True,
             env=os.environ
             | quiet
-            | {"PYTHONPATH": str(BUILD / "python")}
+            | {"PYTHONPATH": f"{BUILD / 'python'}:{PEER_TESTS}"}
             | (huge if huge_pages else {}),
         )
         self.process.stdout.readline()  # its imports must not run beside a measurement

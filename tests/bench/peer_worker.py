@@ -10,7 +10,6 @@ import sys
 import time
 from pathlib import Path
 
-import peer_loaders
 import torch
 
 MODULES = [
@@ -32,11 +31,14 @@ def memory(key):
 
 
 def measure(peer, device, settings, inputs, warm_up):
+    module, _, name = peer.rpartition(".")
+    function = getattr(importlib.import_module(module or "peer_loaders"), name)
+
     def load(arguments):
-        tensors = getattr(peer_loaders, peer)(device=device, **arguments, **settings)
+        tensors = function(device=device, **arguments, **settings)
         if device != "cpu":
             torch.cuda.synchronize()
-        return tensors
+        return tensors.values() if isinstance(tensors, dict) else tensors
 
     # A tiny model first, so that late imports and a GPU's context stay out of the time.
     load(warm_up)
