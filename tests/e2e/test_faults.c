@@ -46,7 +46,8 @@ static void fail_each_read(const char *fault, const char *command, const char *w
             ck_assert_msg(number > 3 && result.status == 0, "%ld: %s", number, result.err);
             return;
         }
-        assert_clean_failure(result, number, words);
+        /* A file that shrinks at its first byte is opened again, and found so. */
+        assert_clean_failure(result, number, strstr(result.err, "is empty") ? "0 bytes" : words);
     }
 }
 

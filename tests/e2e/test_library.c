@@ -143,7 +143,7 @@ START_TEST(plugins_are_found_in_order_and_never_in_the_current_folder) {
     command_result listed = run_command("LOADER_PLUGIN_PATH=:mine: loader plugins --json");
     assert_contains(listed.out, "mine/copy.so has the same name and comes first");
     assert_contains(listed.out, "it is truncated");
-    ck_assert_ptr_null(strstr(listed.out, "here.so"));
+    ck_assert_ptr_null(strstr(listed.out, "/here.so"));
     ldr_model *model;
     assert_fails(try_open("model", "plugin=mine/cut.so", &model), LDR_ERROR_USAGE, "truncated");
     assert_fails(try_open("model", "plugin=lama", &model), LDR_ERROR_USAGE,

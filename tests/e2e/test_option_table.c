@@ -38,6 +38,11 @@ static void write_model_and_adapter(void) {
     write_small_adapter("adapter");
 }
 
+static void write_mixtral_configuration(void) {
+    ck_assert_int_eq(run_command("rm model/*").status, 0);
+    write_text("model/config.json", "{\"model_type\": \"mixtral\"}");
+}
+
 static const char *content_of(const char *stated) {
     ldr_options *options = options_of(stated);
     ldr_arena arena = {0};
@@ -75,10 +80,12 @@ START_TEST(content_options_and_no_others_tell_weights_apart) {
     write_model_and_adapter();
     const char *base = option->effect == LDR_EFFECT_PART ? "tp=2 pp=3 " : "";
     if (ldr_equal(option->key, "ep")) {
-        ck_assert_int_eq(run_command("rm model/*").status, 0);
-        write_text("model/config.json", "{\"model_type\": \"mixtral\"}");
+        write_mixtral_configuration();
         base = "tp=4 ";
     }
+    /* Unlike in a LLaMA, every layout differs in a Mixtral. */
+    if (ldr_equal(option->key, "layout"))
+        write_mixtral_configuration();
     marks plain = marks_of(base), found[MAX_SAMPLES];
     samples tried = samples_of(option);
     size_t opened = 0, changed = 0;

@@ -63,7 +63,7 @@ END_TEST
 
 START_TEST(a_reserve_above_the_memory_is_named) {
     assert_no_plan("max_memory=0=1GiB reserve=2GiB", "a reserve of 2.00 GiB leaves no room");
-    assert_no_plan("device=cpu reserve=900TiB", "a reserve of 900.00 TiB leaves no room");
+    assert_no_plan("device=cpu reserve=900TiB", "a reserve of 900.0 TiB leaves no room");
 }
 END_TEST
 

@@ -97,6 +97,7 @@ END_TEST
 
 START_TEST(other_requests_go_on_during_a_load_until_it_is_deleted) {
     pid_t server = start_with_slow_model();
+    write_sparse_model(SLOW, LDR_GIB); /* it must outlast another load, on a busy machine too */
     int waiting = start_http("PUT", "/v1/models/slow", SLOW_BODY);
     wait_for_load_to_start();
     ck_assert_int_eq(put_model("small", "m", "").status, 200);
