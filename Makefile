@@ -62,7 +62,7 @@ fuzz: everything ## fuzz each parser for FUZZ_SECONDS
 	@scripts/install-packages fuzz
 	tests/fuzz/run $(FUZZ_SECONDS)
 
-bench: everything peers-environment ## measure against a plain read of the same bytes
+bench: everything peers-environment llama-cpp-environment ## measure against a plain read of the same bytes
 	tests/bench/run
 
 bench-peers: everything peers-environment ## measure against other loaders

@@ -1,6 +1,8 @@
 /* Fails each allocation, mapping and new thread of a call in turn. The call must then say that
  * memory ran out or give the usual result, and must hold nothing afterwards. */
 #include "tests/faults/faults.h"
+#include "tests/support/gguf.h"
+#include "tests/support/loading.h"
 #include "tests/support/model.h"
 #include "tests/support/support.h"
 
@@ -93,6 +95,7 @@ static ldr_status run_failing(ldr_status (*job)(void), long number) {
 }
 
 static void fail_each_allocation(ldr_status (*job)(void)) {
+    digest = 0;
     assert_ok(job());
     const uint64_t expected = digest;
     const int descriptors = open_descriptors();
@@ -138,8 +141,35 @@ START_TEST(in_exporting) {
 }
 END_TEST
 
+static ldr_status convert(void) {
+    ldr_options *options;
+    ldr_status status = ldr_options_new(&options, &test_error);
+    opened = NULL;
+    if (status == LDR_OK)
+        status = ldr_options_set(options, "format", "gguf", &test_error);
+    if (status == LDR_OK)
+        status = ldr_open("model.gguf", options, &opened, &test_error);
+    ldr_options_free(options);
+    if (status == LDR_OK)
+        status = export();
+    ldr_model_free(opened);
+    return status;
+}
+
+START_TEST(in_writing_and_reading_gguf) {
+    write_text("model/tokenizer.json", BYTE_LEVEL_TOKENIZER);
+    write_text("model/chat_template.jinja", "text");
+    assert_ok(try_open("model", "format=gguf", &opened));
+    fail_each_allocation(export);
+    ldr_model_free(opened);
+    export_to("model", "format=gguf", "model.gguf");
+    fail_each_allocation(convert);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
     tcase_add_checked_fixture(tests, write_tiny_model, NULL);
     tcase_add_test(tests, in_opening_planning_and_loading);
     tcase_add_test(tests, in_exporting);
+    tcase_add_test(tests, in_writing_and_reading_gguf);
 }

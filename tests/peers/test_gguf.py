@@ -93,7 +93,7 @@ def assert_close(found, expected, tolerance=2e-3):
 
 def assert_runs_as(file, model, **options):
     tokens, logits = llama_cpp.last_logits(file, PROMPT)
-    assert len(tokens) > 8
+    assert len(tokens) > 4  # longer than the windows
     assert_close(logits, logits_of(model, tokens), **options)
 
 
