@@ -47,9 +47,11 @@ INLINED void next_row(sink *out) {
 INLINED void put(sink *out, int64_t column, floats first, floats second) {
     const halfwords high = (halfwords)halves_of(first, second, 1);
     out->highest = OP(max_epu16)(out->highest, (vector)(high & 0x7fff));
-    if (out->type == LDR_ELEMENT_BF16) {
+    if (__builtin_expect(out->type == LDR_ELEMENT_BF16, 1)) {
         const halfwords low = (halfwords)halves_of(first, second, 0);
-        store(out->row + 2 * column, (vector)(high - (halfwords)((low | (high & 1)) > 0x8000)));
+        /* The average's top bit is set above the tie, and at it if `high` is odd. */
+        const vector mean = OP(avg_epu16)((vector)(low | (high & 1)), OP(set1_epi16)(0x7ffe));
+        store(out->row + 2 * column, (vector)(high + ((halfwords)mean >> 15)));
     } else if (out->type == LDR_ELEMENT_F32) {
         store(out->row + 4 * column, (vector)first);
         store(out->row + 4 * column + VECTOR_BYTES, (vector)second);
@@ -181,31 +183,56 @@ INLINED void prefetch_row(const void *row, int64_t bytes, int64_t pitch) {
         prefetch(row, LEAD_ROWS * pitch + byte);
 }
 
-/* The inputs of one output, and the group that the last of them was in. */
+/* The inputs of one output. Its scales and zero points start at the first column's group, or with
+ * `groups` at group 0. */
 typedef struct input_row {
     const uint8_t *cells;
-    const float *scales, *zeros; /* at the next group, or with `groups` at group 0 */
+    const float *scales, *zeros;
     const int32_t *groups;
-    int64_t group_end;
-    float scale, zero;
+    int64_t skipped; /* inputs of that group before the first column */
 } input_row;
 
-INLINED floats next_inputs(ldr_codec codec, const ldr_scales *how, input_row *in, int64_t column) {
+/* For groups that are shuffled, or shorter than two vectors. */
+INLINED floats inputs_at(ldr_codec codec, const ldr_scales *how, const input_row *in,
+                         int64_t column) {
     const floats levels = levels_along_inputs(codec, in->cells, column, how->levels);
     if (in->groups) {
-        floats zeros = in->zeros ? gather(in->zeros, in->groups + column) : OP(set1_ps)(in->zero);
+        floats zeros = in->zeros ? gather(in->zeros, in->groups + column) : OP(set1_ps)(how->zero);
         return (levels - zeros) * gather(in->scales, in->groups + column);
     }
-    if (column >= in->group_end) {
-        in->group_end += how->group_inputs;
-        in->scale = *in->scales++;
-        in->zero = in->zeros ? *in->zeros++ : in->zero;
+    const uint32_t group = (uint32_t)(in->skipped + column) / how->group_inputs;
+    return (levels - (in->zeros ? in->zeros[group] : how->zero)) * in->scales[group];
+}
+
+/* A group of nibbles has only 16 values, which are worked out once. */
+INLINED floats group_values(ldr_codec codec, const uint8_t *cells, int64_t column, float zero,
+                            float scale, const float *table) {
+    if (ldr_field_width(codec) == 4)
+        return look_up(table, (vector)load_nibbles(codec, cells, column));
+    return (levels_along_inputs(codec, cells, column, NULL) - zero) * scale;
+}
+
+INLINED void decode_groups(ldr_codec codec, const ldr_scales *how, const input_row *in,
+                           int64_t columns, sink *out) {
+    static const float numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const float *levels = how->levels ? how->levels : numbers;
+    for (int64_t column = 0, group = 0, end = -in->skipped; column < columns; group++) {
+        const float scale = in->scales[group], zero = in->zeros ? in->zeros[group] : how->zero;
+        float table[16];
+        LDR_UNROLLED
+        for (int64_t i = 0; i < 16; i += FLOATS)
+            store(table + i, (vector)((load_singles(levels + i) - zero) * scale));
+        end = end + how->group_inputs < columns ? end + how->group_inputs : columns;
+        do {
+            put(out, column, group_values(codec, in->cells, column, zero, scale, table),
+                group_values(codec, in->cells, column + FLOATS, zero, scale, table));
+            column += PAIR;
+        } while (column < end);
     }
-    return (levels - in->zero) * in->scale;
 }
 
 /* A row of the tile is inputs of one output, and a vector has one scale. */
-INLINED bool decode_along_inputs(ldr_codec codec, const ldr_copy *tile) {
+INLINED bool decode_along_inputs(ldr_codec codec, bool in_pairs, const ldr_copy *tile) {
     const ldr_decoding decoding = tile->decoding;
     const ldr_scales how = *decoding.scales;
     const int64_t columns = tile->columns, pitch = tile->source_strides.row;
@@ -221,14 +248,14 @@ INLINED bool decode_along_inputs(ldr_codec codec, const ldr_copy *tile) {
                         .zeros = how.zeros ? how.zeros + at : NULL,
                         .groups =
                             how.groups ? how.groups + (decoding.input - how.first_input) : NULL,
-                        .group_end = group * how.group_inputs - decoding.input,
-                        .zero = how.zero};
+                        .skipped = decoding.input - group * how.group_inputs};
         prefetch_row(in.cells, columns >> ldr_cell_of(codec).input_shift, pitch);
         prefetch_row(in.scales, scale_bytes, 2 * (int64_t)sizeof(float) * how.block_stride);
-        for (int64_t column = 0; column < columns; column += PAIR) {
-            floats first = next_inputs(codec, &how, &in, column);
-            put(&out, column, first, next_inputs(codec, &how, &in, column + FLOATS));
-        }
+        if (in_pairs)
+            decode_groups(codec, &how, &in, columns, &out);
+        for (int64_t column = 0; !in_pairs && column < columns; column += PAIR)
+            put(&out, column, inputs_at(codec, &how, &in, column),
+                inputs_at(codec, &how, &in, column + FLOATS));
     }
     return stayed_finite(&out);
 }
@@ -245,7 +272,8 @@ typedef struct output_row {
 INLINED floats outputs_at(bool awq, const output_row *in, int64_t column) {
     words codes = awq ? load_nibbles(LDR_CODEC_AWQ, in->cells, column)
                       : (words)load(in->cells + 4 * column) >> in->start & in->mask;
-    floats zeros = in->zeros ? load_singles(in->zeros + column) : OP(set1_ps)(in->zero);
+    floats zeros = __builtin_expect(in->zeros != NULL, 1) ? load_singles(in->zeros + column)
+                                                          : OP(set1_ps)(in->zero);
     return (to_floats(codes) - zeros) * load_singles(in->scales + column);
 }
 
@@ -286,6 +314,19 @@ INLINED bool decode_along_outputs(bool awq, const ldr_copy *tile) {
 LDR_BLOCK_CODECS(X)
 #undef X
 
+/* The usual case is compiled apart, so that its loop keeps everything in registers. */
+#define ALONG_INPUTS(name)                                                                       \
+    NOT_INLINED __attribute__((noinline)) bool decode_##name(const ldr_copy *tile, bool pairs) { \
+        return pairs ? decode_along_inputs(LDR_CODEC_##name, true, tile)                         \
+                     : decode_along_inputs(LDR_CODEC_##name, false, tile);                       \
+    }
+ALONG_INPUTS(E4M3)
+ALONG_INPUTS(I8)
+ALONG_INPUTS(U8)
+ALONG_INPUTS(NIBBLES)
+ALONG_INPUTS(NIBBLES_HIGH_FIRST)
+#undef ALONG_INPUTS
+
 NOT_INLINED bool decode_scaled(const ldr_copy *tile) {
     const ldr_decoding *decoding = &tile->decoding;
     const ldr_scales *how = decoding->scales;
@@ -297,19 +338,19 @@ NOT_INLINED bool decode_scaled(const ldr_copy *tile) {
         return codec == LDR_CODEC_AWQ ? decode_along_outputs(true, tile)
                                       : decode_along_outputs(false, tile);
     }
+    const bool one_group = how->group_inputs >= decoding->input + tile->columns;
     if (decoding->transposed || how->group_stride != 1 ||
-        (!how->groups && how->group_inputs < decoding->input + tile->columns &&
-         how->group_inputs % FLOATS != 0))
+        (!how->groups && !one_group && how->group_inputs % FLOATS != 0))
         return false;
+    const bool pairs = !how->groups && (one_group || how->group_inputs % PAIR == 0);
     if (codec == LDR_CODEC_E4M3)
-        return decode_along_inputs(LDR_CODEC_E4M3, tile);
+        return decode_E4M3(tile, pairs);
     if (codec == LDR_CODEC_I8)
-        return decode_along_inputs(LDR_CODEC_I8, tile);
+        return decode_I8(tile, pairs);
     if (codec == LDR_CODEC_U8)
-        return decode_along_inputs(LDR_CODEC_U8, tile);
-    if (codec == LDR_CODEC_NIBBLES)
-        return decode_along_inputs(LDR_CODEC_NIBBLES, tile);
-    return decode_along_inputs(LDR_CODEC_NIBBLES_HIGH_FIRST, tile);
+        return decode_U8(tile, pairs);
+    return codec == LDR_CODEC_NIBBLES ? decode_NIBBLES(tile, pairs)
+                                      : decode_NIBBLES_HIGH_FIRST(tile, pairs);
 }
 
 static bool decode(const ldr_copy *tile) {
