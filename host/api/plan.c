@@ -54,6 +54,8 @@ const ldr_tensors *ldr_plan_tensors(const ldr_plan *plan) {
 void ldr_plan_free(ldr_plan *plan) {
     if (!plan || atomic_fetch_sub(&plan->references, 1) > 1)
         return;
+    if (plan->gpu_count > 0)
+        ldr_gpus_close_unused(NULL, 0);
     ldr_info_free(plan->info);
     ldr_tensors_release(&plan->tensors);
     ldr_arena_free(&plan->arena);

@@ -89,6 +89,18 @@ START_TEST(only_gpus_that_hold_weights_keep_a_context) {
 }
 END_TEST
 
+START_TEST(a_plan_that_is_never_loaded_gives_its_gpus_back) {
+    ldr_plan *plan;
+    simulate_gpus("256MiB:exclusive,256MiB:exclusive");
+    assert_ok(try_plan("model", "layout=hf", &plan));
+    ck_assert_int_eq(simulated_count("contexts"), 2);
+    ldr_plan_free(plan);
+    ck_assert_int_eq(simulated_count("contexts"), 0);
+    ck_assert_int_eq(run_command("loader model --device cuda:1").status, 0);
+    ck_assert_int_eq(devices_of_load("layout=hf", ""), ON_GPU_0 | ON_GPU_1);
+}
+END_TEST
+
 START_TEST(the_local_device_is_the_only_one_opened) {
     simulate_gpus("256MiB,256MiB,256MiB");
     setenv("WORLD_SIZE", "6", 1);
@@ -205,6 +217,7 @@ void add_tests(TCase *tests) {
     add_simulated_test(tests, listing_devices_keeps_busy_gpus_and_no_context);
     add_simulated_loop_test(tests, contexts_open_together, 2);
     add_simulated_test(tests, only_gpus_that_hold_weights_keep_a_context);
+    add_simulated_test(tests, a_plan_that_is_never_loaded_gives_its_gpus_back);
     add_simulated_test(tests, the_local_device_is_the_only_one_opened);
     add_simulated_test(tests, the_local_device_follows_the_launcher);
     add_simulated_test(tests, a_refused_pin_is_a_warning);
