@@ -103,6 +103,22 @@ LDR_DECODER int64_t ldr_scale_index(const ldr_scales *scales, int32_t output, in
            (int64_t)group * scales->group_stride - scales->first;
 }
 
+LDR_DECODER float ldr_scale_at(const ldr_scales *scales, int64_t at) {
+    const uint8_t *stored = scales->stored_scales;
+    switch (scales->form) {
+    case LDR_SCALES_F16:
+        return ldr_float_of(ldr_f16_to_f32(LDR_LOAD(uint16_t, stored + 2 * at)));
+    case LDR_SCALES_BF16:
+        return ldr_float_of((uint32_t)LDR_LOAD(uint16_t, stored + 2 * at) << 16);
+    case LDR_SCALES_E8M0:
+        return ldr_e8m0(LDR_LOAD(uint8_t, stored + at));
+    case LDR_SCALES_E4M3:
+        return ldr_e4m3(LDR_LOAD(uint8_t, stored + at)) / scales->divisor;
+    default:
+        return LDR_LOAD(float, scales->scales + at);
+    }
+}
+
 LDR_DECODER float ldr_scaled_value(ldr_codec codec, const ldr_scales *scales, const uint8_t *cell,
                                    int32_t output, int32_t input) {
     int start = ldr_field_start(codec, output, input);
@@ -113,7 +129,9 @@ LDR_DECODER float ldr_scaled_value(ldr_codec codec, const ldr_scales *scales, co
                                           : (float)field;
     int64_t at = ldr_scale_index(scales, output, input);
     float zero = scales->zeros ? LDR_LOAD(float, scales->zeros + at) : scales->zero;
-    return (level - zero) * LDR_LOAD(float, scales->scales + at);
+    if (scales->zero_bytes)
+        zero += (float)LDR_LOAD(uint8_t, scales->zero_bytes + at);
+    return (level - zero) * ldr_scale_at(scales, at);
 }
 
 /* ---- ggml's blocks ---- */

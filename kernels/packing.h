@@ -72,6 +72,19 @@ LDR_ELEMENTWISE ldr_cell ldr_cell_of(ldr_codec codec) {
     }
 }
 
+/* The vector code takes only fp32. A GPU is sent scales as they are stored. */
+typedef enum ldr_scale_form {
+    LDR_SCALES_F32,
+    LDR_SCALES_F16,
+    LDR_SCALES_BF16,
+    LDR_SCALES_E8M0,
+    LDR_SCALES_E4M3 /* each is divided by `divisor` */
+} ldr_scale_form;
+
+static inline int64_t ldr_scale_bytes(ldr_scale_form form) {
+    return form == LDR_SCALES_F32 ? 4 : form <= LDR_SCALES_BF16 ? 2 : 1;
+}
+
 /* What a scaled codec needs beside its cells. The value at (output, input) is
  *
  *     (level - zero) * scale
@@ -79,16 +92,21 @@ LDR_ELEMENTWISE ldr_cell ldr_cell_of(ldr_codec codec) {
  * with each step rounded to fp32. Its level is the number in its cell, or levels[that number]. Its
  * scale and its zero are at the same place in their arrays: see ldr_scale_index. */
 typedef struct ldr_scales {
-    const float *scales;
-    const float *zeros;    /* NULL if every one is `zero` */
-    const int32_t *groups; /* of each input from first_input; NULL for input / group_inputs */
-    const float *levels;   /* 16, for the two codecs of nibbles; may be NULL */
-    int64_t first;         /* the index of scales[0]: the arrays hold a part of the matrix */
+    union {
+        const float *scales;
+        const uint8_t *stored_scales; /* for the other forms */
+    };
+    const float *zeros;        /* NULL if every one is `zero`, plus its zero_bytes if any */
+    const uint8_t *zero_bytes; /* NULL for the vector code */
+    const int32_t *groups;     /* of each input from first_input; NULL for input / group_inputs */
+    const float *levels;       /* 16, for the two codecs of nibbles; may be NULL */
+    int64_t first;             /* the index of scales[0]: the arrays hold a part of the matrix */
     uint32_t block_outputs, group_inputs;
     uint32_t block_stride, group_stride; /* one of them is 1 */
     uint32_t count, input_count;         /* the lengths of scales and of groups */
     int32_t first_input;
-    float zero;
+    float zero, divisor;
+    uint8_t form; /* an ldr_scale_form */
 } ldr_scales;
 
 /* Where a copy's element (0, 0) lies in the packed matrix, whose sides are below 2^31. */

@@ -11,7 +11,7 @@
 #include <string.h>
 #include <uv.h>
 
-enum { MAX_OPERANDS = 8, OPERAND_ALIGNMENT = 4, HALVING_MULTIPLE = 64 };
+enum { MAX_OPERANDS = 9, OPERAND_ALIGNMENT = 4, HALVING_MULTIPLE = 64 };
 
 /* `height` runs of `width` elements, as named by two fields of a copy. */
 typedef struct operand {
@@ -69,8 +69,9 @@ static size_t operands_of(ldr_copy *copy, operand_list *operands) {
         {&update->column_factors, &update->column_pitch, copy->columns, rank, size},
         {&update->row_gains, NULL, copy->rows, gains, size},
         {&update->column_gains, NULL, copy->columns, gains, size},
-        {&scales->scales, NULL, scales->count, 1, size},
+        {&scales->scales, NULL, scales->count, 1, ldr_scale_bytes(scales->form)},
         {&scales->zeros, NULL, scales->count, 1, size},
+        {&scales->zero_bytes, NULL, scales->count, 1, 1},
         {&scales->groups, NULL, scales->input_count, 1, sizeof *scales->groups},
         {&scales->levels, NULL, 16, 1, size},
     };

@@ -17,6 +17,7 @@ enum {
 typedef struct waves {
     ldr_run_fn run;
     ldr_pipeline *pipeline;
+    const ldr_target *targets;
     ldr_block block; /* on huge pages: small ones would cost a tenth of the load */
     ldr_target memory;
     ldr_window *windows;
@@ -34,7 +35,7 @@ static ldr_status halve_to_fit(ldr_transfers *transfers, size_t index, uint64_t 
     for (;;) {
         ldr_transfer whole = transfers->items[index];
         ldr_window window;
-        ldr_window_plan(whole.packed, &whole.copy, &window);
+        ldr_window_plan(whole.packed, &whole.copy, false, &window);
         *bytes = window.bytes;
         if (window.bytes <= most)
             return LDR_OK;
@@ -75,7 +76,8 @@ static bool choose_wave(waves *all, const ldr_transfers *transfers, size_t *next
         ldr_transfer transfer = transfers->items[*next];
         if (needs_scales(&transfer)) {
             ldr_window window;
-            ldr_window_plan(transfer.packed, &transfer.copy, &window);
+            ldr_window_plan(transfer.packed, &transfer.copy,
+                            all->targets[transfer.target].device != LDR_HOST, &window);
             if (all->count == 0 || !ldr_window_equal(&window, &all->windows[all->count - 1])) {
                 if (all->count == all->capacity || window.bytes > all->memory.bytes - used)
                     break;
@@ -137,7 +139,7 @@ static ldr_status prepare(waves *all, ldr_transfers *transfers, size_t wave_byte
 ldr_status ldr_run_with_scales(ldr_run_fn run, size_t wave_bytes, ldr_pipeline *pipeline,
                                ldr_transfers *transfers, ldr_target *targets, size_t target_count,
                                ldr_progress *progress, ldr_error *error) {
-    waves all = {.run = run, .pipeline = pipeline};
+    waves all = {.run = run, .pipeline = pipeline, .targets = targets};
     ldr_status status = prepare(&all, transfers, wave_bytes ? wave_bytes : WAVE_BYTES, error);
     if (status == LDR_OK && all.capacity == 0)
         return run(pipeline, transfers, targets, target_count, progress, error);

@@ -16,13 +16,15 @@ static uint64_t take(ldr_window *window, int64_t bytes) {
     return at;
 }
 
-/* Reads a rectangle of a component's grains, densely and in the stored order. Floats become fp32.
- */
+/* Reads a rectangle of a component's grains, densely and in the stored order. Floats become fp32,
+ * but for a narrow window's scales. */
 static void read_grains(ldr_window *window, const ldr_component *component, ldr_piece wanted) {
     const ldr_dtype dtype = component->stored->dtype;
     const ldr_piece whole = ldr_component_piece(window->packed, component);
     const ldr_element from = ldr_dtype_of(dtype)->element;
-    const ldr_element to = ldr_dtype_castable(dtype) ? LDR_ELEMENT_F32 : from;
+    const bool stays =
+        window->narrow && component->kind == LDR_COMPONENT_SCALES && from != LDR_ELEMENT_F64;
+    const ldr_element to = ldr_dtype_castable(dtype) && !stays ? LDR_ELEMENT_F32 : from;
     window->reads[component->kind] = (ldr_window_read){
         .source = whole.source,
         .source_offset = whole.offset +
@@ -107,7 +109,7 @@ static void plan_grid(ldr_window *window) {
                         .column = window->group,
                         .columns = window->groups};
     read_grains(window, scales, wanted);
-    window->scales_at = ldr_dtype_castable(scales->stored->dtype)
+    window->scales_at = window->narrow || ldr_dtype_castable(scales->stored->dtype)
                             ? window->reads[LDR_COMPONENT_SCALES].offset
                             : take(window, bytes);
     if (zeros) {
@@ -122,12 +124,14 @@ static void plan_grid(ldr_window *window) {
     window->levels_at = take(window, 16 * sizeof(float));
 }
 
-void ldr_window_plan(const ldr_packed *packed, const ldr_copy *copy, ldr_window *window) {
+void ldr_window_plan(const ldr_packed *packed, const ldr_copy *copy, bool for_gpu,
+                     ldr_window *window) {
     const ldr_decoding *decoding = &copy->decoding;
     int64_t outputs = decoding->transposed ? copy->columns : copy->rows;
     int64_t inputs = decoding->transposed ? copy->rows : copy->columns;
     int64_t last = decoding->output + (outputs - 1) * decoding->output_step;
     *window = (ldr_window){.packed = packed,
+                           .narrow = for_gpu && !packed->flat.values,
                            .output = (int64_t)decoding->output / OUTPUT_MULTIPLE * OUTPUT_MULTIPLE,
                            .input = decoding->input,
                            .inputs = (inputs - 1) * decoding->input_step + 1};
@@ -140,8 +144,8 @@ void ldr_window_plan(const ldr_packed *packed, const ldr_copy *copy, ldr_window 
 }
 
 bool ldr_window_equal(const ldr_window *a, const ldr_window *b) {
-    return a->packed == b->packed && a->output == b->output && a->outputs == b->outputs &&
-           a->input == b->input && a->inputs == b->inputs;
+    return a->packed == b->packed && a->narrow == b->narrow && a->output == b->output &&
+           a->outputs == b->outputs && a->input == b->input && a->inputs == b->inputs;
 }
 
 /* ---- After the reads ---- */
@@ -186,6 +190,17 @@ static void widen_byte_scales(const ldr_window *window, const char *memory, floa
         scales[i] = meanings[bytes[i]];
 }
 
+static void state_form(ldr_window *window, const char *memory) {
+    const ldr_element type = window->reads[LDR_COMPONENT_SCALES].copy.destination_type;
+    const float *global = read_of(window, memory, LDR_COMPONENT_OUTER_SCALES);
+    if (type == LDR_ELEMENT_BITS8) {
+        window->scales.form = global ? LDR_SCALES_E4M3 : LDR_SCALES_E8M0;
+        window->scales.divisor = global ? *global : 1;
+    } else if (type != LDR_ELEMENT_F32) {
+        window->scales.form = type == LDR_ELEMENT_F16 ? LDR_SCALES_F16 : LDR_SCALES_BF16;
+    }
+}
+
 /* A word holds the zero points of neighbouring outputs, in the order that the values have. */
 static void unpack_zeros(const ldr_window *window, const char *memory, float *zeros) {
     const ldr_packed *packed = window->packed;
@@ -211,6 +226,19 @@ static void unpack_zeros(const ldr_window *window, const char *memory, float *ze
                 next[(row * fields + i) * step] = (float)(int)ldr_field(word, starts[i], width);
         }
     }
+}
+
+/* In place. Zero points are whole numbers, and at most 255 above the least that can be stored. */
+static void narrow_zeros(ldr_window *window, float *zeros) {
+    ldr_scales *scales = &window->scales;
+    const bool is_signed = window->reads[LDR_COMPONENT_ZEROS].copy.source_type == LDR_ELEMENT_BITS8;
+    const float least = is_signed ? window->packed->zero + INT8_MIN : 0;
+    uint8_t *bytes = (uint8_t *)zeros;
+    for (size_t i = 0, count = scales->count; i < count; i++)
+        bytes[i] = (uint8_t)(zeros[i] - least);
+    scales->zero = least;
+    scales->zeros = NULL;
+    scales->zero_bytes = bytes;
 }
 
 /* Groups in their natural order are left out, which lets the kernels take the faster way. */
@@ -255,6 +283,8 @@ __attribute__((noinline)) static void fill_scales(ldr_window *window, char *memo
     window->scales.levels = read_of(window, memory, LDR_COMPONENT_LEVELS);
     if (window->packed->flat.values)
         spread_flat_scales(window, memory, scales);
+    else if (window->narrow)
+        state_form(window, memory);
     else if (window->reads[LDR_COMPONENT_SCALES].copy.source_type == LDR_ELEMENT_BITS8)
         widen_byte_scales(window, memory, scales);
     if (window->packed->e2m1) {
@@ -266,6 +296,8 @@ __attribute__((noinline)) static void fill_scales(ldr_window *window, char *memo
     if (window->reads[LDR_COMPONENT_ZEROS].source) {
         unpack_zeros(window, memory, (float *)(memory + window->zeros_at));
         window->scales.zeros = (float *)(memory + window->zeros_at);
+        if (window->narrow)
+            narrow_zeros(window, (float *)(memory + window->zeros_at));
     }
 }
 
@@ -278,7 +310,9 @@ static void drop_other_groups(ldr_window *window) {
     const int64_t first = window->input / scales->group_inputs * window->blocks;
     const int64_t end =
         ldr_grains(window->input + window->inputs, scales->group_inputs) * window->blocks;
-    scales->scales += first;
+    scales->stored_scales += first * ldr_scale_bytes(scales->form);
+    if (scales->zero_bytes)
+        scales->zero_bytes += first;
     if (scales->zeros)
         scales->zeros += first;
     scales->first += first;

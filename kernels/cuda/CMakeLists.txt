@@ -65,7 +65,7 @@ if(NOT LOADER_NVCC_CHECKED STREQUAL LOADER_NVCC)
 endif()
 message(STATUS "CUDA: ${LOADER_NVCC}, for ${codes} and PTX")
 
-set(flags -arch=${ptx} --fmad=false --ftz=false
+set(flags -arch=${ptx} --fmad=false --ftz=false --prec-div=true
           $<$<BOOL:${LOADER_WERROR}>:--Werror=all-warnings>)
 set(here ${CMAKE_CURRENT_SOURCE_DIR})
 add_custom_command(
