@@ -102,6 +102,8 @@ START_TEST(a_web_identity_is_exchanged_and_renewed) {
     write_text("token", "e.y+J\n");
     assert_loads_as("s3://m", "m", "");
     ck_assert_int_eq(store->stage, 2);
+    write_text("home/.aws/config", "[default]\nrole_arn = another\nsource_profile = pod\n");
+    assert_fails(load_status("s3://m", ""), LDR_ERROR_USAGE, "role_arn, which is not supported");
 }
 END_TEST
 

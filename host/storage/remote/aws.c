@@ -239,6 +239,9 @@ static ldr_status find_credentials(profile *from, const ldr_site *site,
         return LDR_OK;
     const char *form, *token_path = setting(from, LDR_VARIABLE("AWS_WEB_IDENTITY_TOKEN_FILE"),
                                             "web_identity_token_file");
+    /* As for AWS's clients, a role that is assumed from another comes before the pod's own. */
+    if (stated(from, "source_profile") || stated(from, "credential_source"))
+        LDR_TRY(refuse_other_ways(from, true, error));
     if (token_path) {
         LDR_TRY(write_form(from, token_path, &form, error));
         return ask_sts(from->arena, site, ldr_aws_sts_url(from->arena, settings), form, progress,
