@@ -1,4 +1,5 @@
 /* Whatever a server does, a load gives the right bytes or an error. */
+#include "host/storage/remote/attempt.h"
 #include "tests/support/pickles.h"
 #include "tests/support/remote.h"
 
@@ -93,6 +94,7 @@ static const struct {
     int status;
     const char *words;
 } lasting[] = {{429, "HTTP 429"},
+               {429, "limits requests"},
                {500, "HTTP 500"},
                {503, "8 attempts"},
                {403, "HTTP 403"},
@@ -118,16 +120,60 @@ END_TEST
 
 static void ask_for_a_second(origin_exchange *exchange) {
     if (exchange->number == 1)
-        answer_with(exchange, 429, "", "Retry-After: 1\r\n");
+        answer_with(exchange, 429, "", "%s\r\n",
+                    manner ? "ratelimit: \"api\";r=0;t=1" : "Retry-After: 1");
 }
 
 START_TEST(retry_after_is_waited_for) {
+    manner = _i;
     start_services(ask_for_a_second);
     write_small_model("m", 1);
     ldr_weights *weights = load_on_host("hf://org/m", "");
     ck_assert(ldr_info_real(ldr_weights_info(weights), "seconds", 0) >= 1);
     ck_assert_int_ge(retries_of(weights), 1);
     ldr_weights_free(weights);
+}
+END_TEST
+
+static void break_the_long_reply(origin_exchange *exchange) {
+    exchange->closes = true;
+    if (manner && asks_for_weights(exchange) && !atomic_exchange(&exchange->origin->stage, 1))
+        exchange->cut_after = 1500000;
+}
+
+/* Some builds of libcurl read on while a socket has data. Extra turns of the loop do that in any.
+ */
+START_TEST(a_reply_that_runs_ahead_is_paused) {
+    manner = _i;
+    const origin *server = start_services(break_the_long_reply);
+    write_larger_model("m", 1);
+    size_t size;
+    const char *expected = read_file(SHARD, &size);
+    ldr_files files = {0};
+    ldr_source *source;
+    ldr_client *client;
+    assert_ok(ldr_files_open(&files, url_of(server, BY_HTTP, SHARD), &source, &test_error));
+    assert_ok(ldr_client_borrow(files.remote, &client, &test_error));
+    ldr_node *file = source->handle;
+    ldr_fetch fetch = {file->site, file, .end = size};
+    /* Windows within what has come early, across its end, and beyond it. */
+    static const size_t gaps[] = {0, 0, 100, 0, 700000, 0, 0};
+    static char window[150000];
+    size_t offset = 0;
+    for (size_t i = 0; offset + sizeof window <= size;
+         offset += sizeof window + gaps[i++ % LDR_COUNT(gaps)]) {
+        assert_ok(
+            ldr_fetch_window(client, &fetch, offset, window, sizeof window, NULL, &test_error));
+        ck_assert(!memcmp(window, expected + offset, sizeof window));
+        for (int turn = 0; i < 4 && turn < 200 && !fetch.attempt->paused; turn++)
+            ldr_client_turn(client);
+        ck_assert(i >= 4 || fetch.attempt->paused);
+        ck_assert_uint_le(fetch.body.count, 600 << 10);
+    }
+    ck_assert_int_eq(server->requests, 2 + manner);
+    ldr_fetch_end(&fetch);
+    ldr_client_return(files.remote, client);
+    ldr_files_close(&files);
 }
 END_TEST
 
@@ -241,7 +287,8 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, failures_that_pass_are_outlasted, 0, 18);
     tcase_add_loop_test(tests, a_broken_or_stalled_reply_is_resumed, 0, 2);
     tcase_add_loop_test(tests, failures_that_last_are_errors, 0, LDR_COUNT(lasting));
-    tcase_add_test(tests, retry_after_is_waited_for);
+    tcase_add_loop_test(tests, retry_after_is_waited_for, 0, 2);
+    tcase_add_loop_test(tests, a_reply_that_runs_ahead_is_paused, 0, 2);
     tcase_add_loop_test(tests, a_server_may_lack_ranges_versions_or_lengths, 1, 2 * BREAKS_ONCE);
     tcase_add_loop_test(tests, a_file_that_changes_is_an_error, 0, WITHOUT_A_VERSION + 1);
     tcase_add_loop_test(tests, cancelling_ends_requests_and_waits, 0, 4);

@@ -9,7 +9,7 @@
 #define SNAPSHOT CACHE "/snapshots/" ORIGIN_COMMIT
 #define SHARD "model-00002-of-00003.safetensors"
 
-enum { WORKING, GATED, BAD_TOKEN, DOWN, BARE, WITHOUT_TREE, DAMAGING, BREAKING };
+enum { WORKING, GATED, BAD_TOKEN, DOWN, LIMITED, BARE, WITHOUT_TREE, DAMAGING, BREAKING };
 
 static void act_by_stage(origin_exchange *exchange) {
     int stage = exchange->origin->stage;
@@ -25,6 +25,8 @@ static void act_by_stage(origin_exchange *exchange) {
                     "X-Error-Message: Invalid credentials in Authorization header\r\n");
     if (stage == DOWN)
         answer_with(exchange, 503, "", "%s", "");
+    if (stage == LIMITED)
+        answer_with(exchange, 429, "", "RateLimit: \"api\";r=0;t=300\r\n");
     if (stage == WITHOUT_TREE && strstr(exchange->path, "/tree/"))
         answer_with(exchange, 404, "", "%s", "");
     if (stage == BREAKING && in_shard && exchange->first == 1000000)
@@ -156,9 +158,11 @@ START_TEST(the_cache_serves_when_the_hub_cannot) {
     unsetenv("HF_HUB_OFFLINE");
     assert_ok(load_status("hf://org/m", "cache=true"));
 
-    hub->stage = DOWN;
+    hub->stage = _i;
     ldr_weights *weights = load_on_host("hf://org/m", "");
     assert_contains(ldr_info_json(ldr_weights_info(weights)), "may be out of date");
+    /* Waiting for the limit to end would take 42 s. */
+    ck_assert(ldr_info_real(ldr_weights_info(weights), "seconds", 99) < 40);
     assert_same_weights(load_on_host("m", ""), weights);
     hub->requests = 0;
     setenv("HF_HUB_OFFLINE", "TRUE", 1);
@@ -224,7 +228,7 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, a_mirror_may_send_less_than_the_hub, BARE, WITHOUT_TREE + 1);
     tcase_add_test(tests, the_cache_is_filled_as_huggingface_hub_fills_it);
     tcase_add_test(tests, a_subfolder_is_cached_in_its_place);
-    tcase_add_test(tests, the_cache_serves_when_the_hub_cannot);
+    tcase_add_loop_test(tests, the_cache_serves_when_the_hub_cannot, DOWN, LIMITED + 1);
     tcase_add_test(tests, a_damaged_file_does_not_enter_the_cache);
     tcase_add_loop_test(tests, an_interrupted_download_resumes, 0, 2);
     tcase_add_test(tests, ranks_share_one_download);

@@ -54,8 +54,8 @@ static void parameter(const origin_exchange *exchange, const char *name, char va
 }
 
 static bool send_text(int socket, const origin_exchange *exchange, int status, const char *body) {
-    return dprintf(socket, "HTTP/1.1 %d X\r\nContent-Length: %zu\r\n%s\r\n%s", status, strlen(body),
-                   exchange->headers, body) > 0;
+    return dprintf(socket, "HTTP/1.%d %d X\r\nContent-Length: %zu\r\n%s\r\n%s", !exchange->old,
+                   status, strlen(body), exchange->headers, body) > 0;
 }
 
 /* ---- Files ---- */

@@ -30,6 +30,7 @@ typedef struct origin_exchange {
     bool stalls;        /* there it falls silent instead */
     bool closes;        /* or hangs up in good order */
     bool versionless, chunked;
+    bool old;     /* an answer that is no file is of HTTP/1.0 */
     bool damaged; /* every bit of the body is flipped */
     bool bare;    /* the hub's revision lists names alone, as some mirrors' does */
     int delay_milliseconds;

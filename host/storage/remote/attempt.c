@@ -73,6 +73,7 @@ static size_t on_header(char *line, size_t one, size_t length, void *context) {
     ldr_reply_add_line(&attempt->reply, line, length);
     if (attempt->reply.complete && attempt->verdict == LDR_UNJUDGED) {
         atomic_store(&attempt->fetch->site->answered, true);
+        atomic_store(&attempt->fetch->site->old, attempt->reply.old);
         attempt->heard_at = uv_hrtime();
         attempt->verdict = judge(attempt);
     }

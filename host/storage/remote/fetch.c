@@ -9,6 +9,9 @@
 enum { PATIENCE = 8, COST_OF_STALL = 3, COST_IF_NEVER_ANSWERED = 2, FIRST_WAIT_DIVISOR = 200 };
 enum { PROGRESS_BYTES = 1024, LONGEST_WAIT_IN_TIMEOUTS = 3 };
 enum { MAX_REDIRECTS = 10, MAX_RENEWALS = 3, POLL_NANOSECONDS = 20000000 };
+/* The server that still speaks HTTP/1.0 is Python's. It lets five connections wait, and each one
+ * beyond those loses a second. */
+enum { AT_ONCE_IF_OLD = 4 };
 
 static const char *name_of(const ldr_fetch *fetch) {
     return fetch->file ? fetch->file->path : fetch->site->named.base;
@@ -43,6 +46,15 @@ static bool made_progress(const ldr_attempt *attempt) {
            (gained >= PROGRESS_BYTES || gained * 4 >= fetch->end - attempt->asked);
 }
 
+static const char *remedy_after_retries(const ldr_attempt *attempt) {
+    if (attempt->reply.code != 429)
+        return "Check the network, the proxy variables and the server, and try again";
+    return attempt->fetch->site->service == &ldr_hub_service
+               ? "The hub limits requests: try again later, or with an HF_TOKEN that is allowed "
+                 "more"
+               : "The server limits requests: try again later, or with fewer --threads";
+}
+
 static ldr_status retry(ldr_fetch *fetch, int cost, const char *cause, ldr_error *error) {
     const ldr_attempt *attempt = fetch->attempt;
     const ldr_site *site = fetch->site;
@@ -56,16 +68,16 @@ static ldr_status retry(ldr_fetch *fetch, int cost, const char *cause, ldr_error
         fetch->patience_used += cost;
     fetch->attempts++;
     if (fetch->patience_used >= PATIENCE || (fetch->unbroken && fetch->started_body))
-        return ldr_fail(error, LDR_ERROR_IO,
-                        "cannot read %s: %s (%.*s, %d attempt%s). Check the network, the proxy "
-                        "variables and the server, and try again",
+        return ldr_fail(error, LDR_ERROR_IO, "cannot read %s: %s (%.*s, %d attempt%s). %s",
                         name_of(fetch), cause, (int)ldr_url_base_length(attempt->request.url),
-                        attempt->request.url, fetch->attempts, fetch->attempts > 1 ? "s" : "");
+                        attempt->request.url, fetch->attempts, fetch->attempts > 1 ? "s" : "",
+                        remedy_after_retries(attempt));
     /* Jitter keeps the workers and the ranks from all coming back at once. */
     uint64_t now = uv_hrtime();
     double wait = site->timeout / FIRST_WAIT_DIVISOR * (double)((1 << fetch->patience_used) / 2) *
                   (0.75 + (double)(now % 1024) / 2048);
-    if (attempt->reply.complete && attempt->reply.retry_seconds != LDR_UNKNOWN_SIZE)
+    if (!fetch->hurried && attempt->reply.complete &&
+        attempt->reply.retry_seconds != LDR_UNKNOWN_SIZE)
         wait = LDR_MAX(wait, LDR_MIN((double)attempt->reply.retry_seconds,
                                      LONGEST_WAIT_IN_TIMEOUTS * site->timeout));
     fetch->resume_at = now + (uint64_t)(wait * 1e9);
@@ -343,6 +355,8 @@ ldr_status ldr_fetch_all(ldr_fetch *fetches, size_t count, size_t at_once, ldr_p
     ldr_client *client;
     if (count == 0)
         return LDR_OK;
+    if (atomic_load(&fetches->site->old))
+        at_once = LDR_MIN(at_once, AT_ONCE_IF_OLD);
     LDR_TRY(ldr_client_borrow(fetches->site->remote, &client, error));
     ldr_status status = run(client, fetches, count, at_once, progress, error);
     for (size_t i = 0; i < count; i++)

@@ -22,6 +22,7 @@ struct ldr_fetch {
     const char *form; /* if not NULL, it is posted */
     bool probe;       /* it finds out whether the file exists, and what it is */
     bool once;        /* a failure is not retried, and only leaves the fetch `given_up` */
+    bool hurried;     /* it waits no longer when the server asks it to */
     bool unbroken;    /* all must come in one reply */
 
     ldr_characters body; /* a document, and then a NUL */

@@ -13,6 +13,7 @@ typedef struct hub_site {
     const char *endpoint, *repository;
     const char *user, *password; /* from the endpoint's URL */
     const char *authorisation;   /* the header; NULL without a token */
+    const char *cached_commit;   /* the revision's, if the cache has it */
     size_t without_digest;       /* files listed so */
 } hub_site;
 
@@ -119,7 +120,9 @@ static ldr_status fetch_json(ldr_site *site, const char *url, json_t **value, ld
     *reply = (ldr_reply){0};
     if (!url)
         return ldr_out_of_memory(error);
-    ldr_fetch fetch = {.site = site, .document = url, .reply = reply};
+    /* A rate limit lasts for minutes, and the cache can answer now. */
+    bool hurried = ((const hub_site *)site->state)->cached_commit && !site->commit;
+    ldr_fetch fetch = {.site = site, .document = url, .reply = reply, .hurried = hurried};
     ldr_status status = ldr_fetch_all(&fetch, 1, 1, NULL, error);
     if (status == LDR_OK)
         *value = json_loadb(fetch.body.items, fetch.body.count, 0, NULL);
@@ -201,11 +204,11 @@ static ldr_status ask_hub(ldr_site *site, bool *reachable, ldr_error *error) {
 
 /* Leaves site->offline false if the cache lacks the revision. */
 static ldr_status use_cache_alone(ldr_site *site, ldr_error *error) {
-    LDR_TRY(ldr_cache_find_commit(site, error));
-    if (!site->commit)
+    const hub_site *hub = site->state;
+    if (!hub->cached_commit)
         return LDR_OK;
     site->offline = true;
-    LDR_TRY(fix_commit(site, site->commit, error));
+    LDR_TRY(fix_commit(site, hub->cached_commit, error));
     return ldr_cache_list(site, error);
 }
 
@@ -217,7 +220,7 @@ static ldr_status take_name(ldr_site *site, ldr_error *error) {
         !(site->revision = ldr_url_unescape(arena, at ? at + 1 : "main")) ||
         !(site->cache = ldr_hub_repository_folder(arena, hub->repository)))
         return ldr_out_of_memory(error);
-    return LDR_OK;
+    return ldr_cache_find_commit(site, &hub->cached_commit, error);
 }
 
 static ldr_status connect_hub(ldr_site *site, const ldr_warnings *warnings, ldr_error *error) {

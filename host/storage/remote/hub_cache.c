@@ -53,14 +53,15 @@ static bool read_reference(const ldr_site *site, char commit[64]) {
     return ldr_is_hex(commit, 40);
 }
 
-ldr_status ldr_cache_find_commit(ldr_site *site, ldr_error *error) {
+ldr_status ldr_cache_find_commit(const ldr_site *site, const char **found, ldr_error *error) {
+    *found = NULL;
     char stated[64];
     const char *commit = read_reference(site, stated) ? stated : site->revision;
     if (!ldr_is_hex(commit, 40) ||
         access(path_of("%s/snapshots/%s", site->cache, commit).text, F_OK) != 0)
         return LDR_OK;
-    site->commit = ldr_arena_string(&site->remote->arena, commit);
-    return site->commit ? LDR_OK : ldr_out_of_memory(error);
+    *found = ldr_arena_string(&site->remote->arena, commit);
+    return *found ? LDR_OK : ldr_out_of_memory(error);
 }
 
 static ldr_status add_entry(ldr_node *node, int depth, ldr_error *error);

@@ -10,8 +10,8 @@
 
 #include "host/storage/remote/remote.h"
 
-/* Sets site->commit, or leaves it NULL if the cache lacks the site's revision. */
-ldr_status ldr_cache_find_commit(ldr_site *site, ldr_error *error);
+/* Gives NULL if the cache lacks the site's revision. */
+ldr_status ldr_cache_find_commit(const ldr_site *site, const char **found, ldr_error *error);
 /* Adds the files of that commit's snapshot to the site, as all that it has. */
 ldr_status ldr_cache_list(ldr_site *site, ldr_error *error);
 

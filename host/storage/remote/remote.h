@@ -104,6 +104,7 @@ struct ldr_site {
     atomic_bool needs_ca_file; /* the folder of authorities did not do */
     double timeout;            /* seconds of silence that end a request */
     atomic_bool answered;      /* some request got a reply */
+    atomic_bool old;           /* that was of HTTP/1.0 */
 
     /* Of a repository only. */
     const char *revision, *commit;

@@ -50,6 +50,15 @@ static void read_links(ldr_reply *reply, const char *value) {
     }
 }
 
+/* "api";r=0;t=55 says that no requests remain for 55 seconds. The hub sends it with every reply. */
+static void read_rate_limit(ldr_reply *reply, const char *value) {
+    const char *spent = strstr(value, "r=0;"), *seconds = spent ? strstr(spent, "t=") : NULL;
+    if (reply->code != 429 || !seconds)
+        return;
+    seconds += strlen("t=");
+    reply->retry_seconds = take_number(&seconds, seconds[strcspn(seconds, ";,")]);
+}
+
 static uint64_t hash_of(const char *value) {
     return value[0] ? XXH3_64bits(value, strlen(value)) | 1 : 0;
 }
@@ -70,6 +79,8 @@ static void read_header(ldr_reply *reply, const char *name, const char *value) {
         reply->html = !strncasecmp(value, "text/html", 9);
     else if (!strcasecmp(name, "Retry-After"))
         reply->retry_seconds = take_number(&value, '\0');
+    else if (!strcasecmp(name, "RateLimit"))
+        read_rate_limit(reply, value);
     else if (!strcasecmp(name, "X-Error-Code"))
         ldr_copy_word(reply->reason, value);
     else if (!strcasecmp(name, "X-Error-Message") && ldr_starts_with(value, "Invalid credentials"))
@@ -93,6 +104,7 @@ void ldr_reply_add_line(ldr_reply *reply, const char *line, size_t length) {
     if (ldr_starts_with(text, "HTTP/")) {
         const char *code = text + strcspn(text, " ");
         *reply = (ldr_reply){.length = LDR_UNKNOWN_SIZE, .retry_seconds = LDR_UNKNOWN_SIZE};
+        reply->old = ldr_starts_with(text, "HTTP/1.0");
         if (code[0] && strspn(code + 1, "0123456789") == 3)
             reply->code = (code[1] - '0') * 100 + (code[2] - '0') * 10 + (code[3] - '0');
     } else if (colon) {

@@ -21,6 +21,7 @@ typedef struct ldr_reply {
     uint64_t first, last, total; /* from it; each may be unknown */
     ldr_validators validators;
     bool encoded, html;
+    bool old; /* HTTP/1.0 */
     uint64_t retry_seconds;
     /* Single words, safe to show: the service's name for an error, and a bucket's region. */
     char reason[64], region[64];
