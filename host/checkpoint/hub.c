@@ -103,6 +103,10 @@ ldr_status ldr_locate(ldr_checkpoint *checkpoint, const char *path, ldr_error *e
         in_hub_form ? find_in_cache(checkpoint, path, &name, error) : LDR_ERROR_DENIED;
     if (status != LDR_ERROR_DENIED)
         return status;
-    return ldr_fail(error, LDR_ERROR_NOT_FOUND, "%s is missing: there is no such file or folder",
-                    path);
+    /* Another scheme, or a URL that lost a slash by being handled as a path. */
+    bool like_url = ldr_starts_with(path + word_length(path), ":/");
+    return ldr_fail(error, LDR_ERROR_NOT_FOUND,
+                    "%.*s is missing: there is no such file or folder%s",
+                    (int)strcspn(path, like_url ? "?" : ""), path,
+                    like_url ? ". A URL must start with hf://, s3://, https:// or http://" : "");
 }

@@ -18,7 +18,9 @@ enum {
     STALLS_TO_DEEPEN = 3,
     MAX_BATCH = 32,
     /* A request over the network may bring this part more than is wanted, to save further ones. */
-    SKIPPED_PART = 32
+    SKIPPED_PART = 32,
+    /* The least that is added to a request to fill it up. */
+    LAST_WINDOW = 256 << 10
 };
 #define STALL_SECONDS 0.001
 
@@ -166,18 +168,21 @@ static size_t threads_wanted(dispatcher *self) {
 }
 
 /* Over the network a batch is one request, and each request first waits. So a thread takes its
- * share of all that is not yet read, up to a gap that is not worth reading through. */
-static bool request_goes_on(dispatcher *self, batch *taken) {
+ * share of all that is not yet read, up to a gap that is not worth reading through. It takes no
+ * more, because the longest request ends the load. Gives the next chunk's window, or 0. */
+static uint64_t request_goes_on(dispatcher *self, batch *taken) {
     const ldr_chunk *last = &taken->chunks[taken->count - 1];
     uint64_t next = ldr_schedule_peek(&self->schedule, last->source),
              end = last->offset + last->length;
     uint64_t left = self->bytes - LDR_MIN(atomic_load(&self->bytes_done), self->bytes);
     if (next < end || next - end > last->source->request_cost)
-        return false;
+        return 0;
     taken->skipped += next - end;
-    return !self->ordered && taken->count < MAX_BATCH &&
-           taken->skipped <= taken->bytes / SKIPPED_PART &&
-           taken->bytes * threads_wanted(self) < left;
+    uint64_t share = left / threads_wanted(self);
+    if (self->ordered || taken->count == MAX_BATCH || taken->bytes > share ||
+        taken->skipped > taken->bytes / SKIPPED_PART)
+        return 0;
+    return LDR_MIN(next_window(self), LDR_MAX(share - taken->bytes, LAST_WINDOW));
 }
 
 /* Threads that fill the same pages wait for each other's page faults. So from the page cache, a
@@ -192,9 +197,9 @@ static bool takes_more(dispatcher *self, const batch *taken) {
 
 static bool take_batch(dispatcher *self, batch *taken) {
     taken->count = taken->done = taken->bytes = taken->skipped = 0;
-    do {
+    for (uint64_t most = next_window(self); most > 0;) {
         ldr_chunk *chunk = &taken->chunks[taken->count];
-        if (!ldr_schedule_next(&self->schedule, next_window(self), chunk))
+        if (!ldr_schedule_next(&self->schedule, most, chunk))
             return false;
         if (!chunk->source)
             break;
@@ -203,8 +208,11 @@ static bool take_batch(dispatcher *self, batch *taken) {
         chunk->prefetch = self->schedule.banded && self->sources.items[self->source_at].cold;
         taken->bytes += chunk->length;
         taken->count++;
-    } while (ldr_source_is_remote(taken->chunks->source) ? request_goes_on(self, taken)
-                                                         : takes_more(self, taken));
+        if (ldr_source_is_remote(taken->chunks->source))
+            most = request_goes_on(self, taken);
+        else
+            most = takes_more(self, taken) ? next_window(self) : 0;
+    }
     return true;
 }
 

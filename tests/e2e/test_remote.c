@@ -196,6 +196,25 @@ START_TEST(requests_are_few) {
 }
 END_TEST
 
+static void note_longest_range(origin_exchange *exchange) {
+    int length = exchange->ranged ? (int)(exchange->last - exchange->first) : 0;
+    for (int longest = 0; longest < length;)
+        if (atomic_compare_exchange_strong(&exchange->origin->stage, &longest, length))
+            break;
+}
+
+/* Whole chunks of 4 MiB would make 8 and 2. */
+START_TEST(connections_take_equal_shares) {
+    const origin *server = start_services(note_longest_range);
+    ck_assert(write_safetensors("w.safetensors",
+                                &(test_tensor){"w", LDR_F32, 2, {10240, 256}, NULL}, 1, 1));
+    assert_loads_as(url_of(server, BY_HTTP, "w.safetensors"), "w.safetensors",
+                    "layout=raw threads=2");
+    ck_assert_int_gt(server->stage, 4 << 20);
+    ck_assert_int_lt(server->stage, (5 << 20) + (512 << 10));
+}
+END_TEST
+
 START_TEST(names_that_need_escaping) {
     const origin *server = start_services(NULL);
     ck_assert(mkdir("m", 0777) == 0);
@@ -262,6 +281,38 @@ START_TEST(a_folder_needs_no_index_page) {
 }
 END_TEST
 
+static void count_at_once(origin_exchange *exchange) {
+    static atomic_int waiting;
+    exchange->old = true;
+    if (++waiting > 5)
+        exchange->origin->stage = 1;
+    usleep(5000);
+    waiting--;
+}
+
+/* Python's http.server drops the connections that do not fit its queue of five. */
+START_TEST(an_old_server_gets_few_requests_at_once) {
+    const origin *server = start_services(count_at_once);
+    write_small_model("m", 1);
+    assert_loads_as(url_of(server, BY_HTTP, "m"), "m", "");
+    ck_assert_int_gt(server->requests, 20);
+    ck_assert_int_eq(server->stage, 0);
+}
+END_TEST
+
+START_TEST(what_is_nearly_a_url_is_put_right) {
+    const origin *proxy = start_services(NULL);
+    setenv("https_proxy", proxy->url, 1); /* so that nothing could leave this machine */
+    assert_fails(load_status("hf:/org/m", ""), LDR_ERROR_NOT_FOUND, "must start with hf://");
+    assert_fails(load_status("az://m?sig=secret", ""), LDR_ERROR_NOT_FOUND, "az://m is missing");
+    assert_fails(load_status("https://huggingface.co/org/m/", ""), LDR_ERROR_USAGE,
+                 "Name hf://org/m");
+    assert_fails(load_status("https://hf.co/org/m/blob/v1/a/b.gguf", ""), LDR_ERROR_USAGE,
+                 "Name hf://org/m@v1/a/b.gguf");
+    ck_assert_int_eq(proxy->requests, 0);
+}
+END_TEST
+
 START_TEST(a_proxy_is_used) {
     const origin *proxy = start_services(NULL);
     const origin *behind = start_origin("127.0.0.2", NULL, true);
@@ -295,10 +346,13 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, every_command_takes_a_url, 0, URL_KINDS);
     tcase_add_loop_test(tests, a_plan_fetches_headers_and_a_stage_its_share, 0, URL_KINDS);
     tcase_add_test(tests, requests_are_few);
+    tcase_add_test(tests, connections_take_equal_shares);
     tcase_add_loop_test(tests, names_that_need_escaping, 0, URL_KINDS);
     tcase_add_loop_test(tests, what_is_missing_is_named, 0, URL_KINDS);
     tcase_add_test(tests, an_index_page_lists_a_folder);
     tcase_add_test(tests, a_folder_needs_no_index_page);
+    tcase_add_test(tests, an_old_server_gets_few_requests_at_once);
+    tcase_add_test(tests, what_is_nearly_a_url_is_put_right);
     tcase_add_test(tests, a_proxy_is_used);
     tcase_add_test(tests, a_local_load_needs_no_libcurl);
 }

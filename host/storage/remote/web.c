@@ -1,4 +1,5 @@
 /* Any web server. The credentials and the query of the URL that was named go with each request. */
+#include "host/base/text.h"
 #include "host/storage/remote/remote.h"
 
 /* What may stand in a path or a query as it is. Both are escaped already, but for what people type,
@@ -38,4 +39,21 @@ static ldr_status explain(const ldr_site *site, const ldr_reply *reply, ldr_erro
     return LDR_ERROR_IO;
 }
 
-const ldr_service ldr_web_service = {.address = address, .explain = explain};
+/* What a browser shows of a repository is no file of it. */
+static ldr_status refuse_hub_pages(ldr_site *site, const ldr_warnings *warnings, ldr_error *error) {
+    (void)warnings;
+    const char *key = site->named.key, *name = strchr(key, '/');
+    if (!name || !(ldr_equal(site->base, "https://huggingface.co") ||
+                   ldr_equal(site->base, "https://hf.co")))
+        return LDR_OK;
+    const char *rest = name + 1 + strcspn(name + 1, "/");
+    bool has_revision = ldr_starts_with(rest, "/tree/") || ldr_starts_with(rest, "/blob/");
+    if (*rest && !has_revision)
+        return LDR_OK;
+    return ldr_fail(error, LDR_ERROR_USAGE, "%s/%s is a web page of the hub. Name hf://%.*s%s%s",
+                    site->base, key, (int)(rest - key), key, has_revision ? "@" : "",
+                    has_revision ? rest + strlen("/tree/") : "");
+}
+
+const ldr_service ldr_web_service = {
+    .connect = refuse_hub_pages, .address = address, .explain = explain};
