@@ -3,6 +3,7 @@
 #include "host/base/text.h"
 #include "host/layout/joins.h"
 #include "host/layout/naming.h"
+#include "host/plugin/spelling.h"
 
 #include <stdlib.h>
 
@@ -100,13 +101,7 @@ static int64_t copies_of(const ldr_layout_tensor *tensor) {
 
 static ldr_status name_sheet(builder *self, ldr_layout_tensor *tensor, ldr_error *error) {
     ldr_scope scope = ldr_weight_scope(self->schema, ldr_first_weight(tensor), tensor->sheet);
-    LDR_TRY(ldr_name_of(tensor->pattern, &scope, self->arena, &tensor->name, error));
-    if (!self->choice->rules)
-        return LDR_OK;
-    const ldr_layout_tensor *twin = ldr_map_get(&self->by_name, tensor->name, 0);
-    if (twin)
-        return refuse_twin(self, twin, tensor->rule, error);
-    return ldr_map_put(&self->by_name, tensor->name, 0, tensor) ? LDR_OK : ldr_out_of_memory(error);
+    return ldr_name_of(tensor->pattern, &scope, self->arena, &tensor->name, error);
 }
 
 /* Repeats each tensor that holds one sheet for the other sheets. */
@@ -132,6 +127,33 @@ static ldr_status spread_sheets(builder *self, ldr_error *error) {
     return LDR_OK;
 }
 
+/* Applies a layout file's renames, and checks the names as they will be seen. */
+static ldr_status settle_names(builder *self, const ldr_rules *own, ldr_error *error) {
+    ldr_map_free(&self->by_name);
+    for (size_t i = 0; i < self->layout->count; i++) {
+        ldr_layout_tensor *tensor = &self->layout->items[i];
+        const char *before = tensor->name, *role = ldr_first_weight(tensor)->role;
+        if (own->rename) {
+            if (!(tensor->pattern = ldr_rename(self->arena, tensor->pattern, own->rename)))
+                return ldr_out_of_memory(error);
+            LDR_TRY(name_sheet(self, tensor, error));
+        }
+        const ldr_layout_tensor *twin = ldr_map_get(&self->by_name, tensor->name, 0);
+        if (!*tensor->name)
+            return ldr_fail(error, LDR_ERROR_MODEL, "%s: the role %s is left with an empty name",
+                            *before || !tensor->rule ? own->source : tensor->rule->label, role);
+        if (twin && own->rename)
+            return ldr_fail(error, LDR_ERROR_MODEL,
+                            "%s: after rename, two tensors have the name %s: those of %s and %s",
+                            own->source, tensor->name, ldr_first_weight(twin)->role, role);
+        if (twin)
+            return refuse_twin(self, twin, tensor->rule, error);
+        if (!ldr_map_put(&self->by_name, tensor->name, 0, tensor))
+            return ldr_out_of_memory(error);
+    }
+    return LDR_OK;
+}
+
 static ldr_status build(builder *self, ldr_arena *scratch, ldr_error *error) {
     LDR_TRY(ldr_namer_start(&self->namer, self->schema, self->choice, self->arena, error));
     const ldr_rules *own = self->namer.own;
@@ -143,7 +165,8 @@ static ldr_status build(builder *self, ldr_arena *scratch, ldr_error *error) {
     }
     LDR_TRY(group_weights(self, scratch, error));
     LDR_TRY(ldr_check_joins(self->schema, self->layout, error));
-    return spread_sheets(self, error);
+    LDR_TRY(spread_sheets(self, error));
+    return own ? settle_names(self, own, error) : LDR_OK;
 }
 
 ldr_status ldr_layout_build(const ldr_schema *schema, const ldr_layout_choice *choice,

@@ -243,7 +243,7 @@ ldr_status ldr_namer_name(ldr_namer *namer, const ldr_weight *weight, ldr_naming
     LDR_TRY(place
                 ? follow_rule(namer, &namer->levels.items[passed - 1], place, weight, naming, error)
                 : fall_back(namer, weight, naming, error));
-    while (naming->pattern && passed-- > 0) {
+    while (naming->pattern && passed-- > (namer->own ? 1 : 0)) {
         naming->pattern =
             ldr_rename(namer->arena, naming->pattern, namer->levels.items[passed].rules.rename);
         if (!naming->pattern)

@@ -2,7 +2,8 @@
  *
  *     a layout file -> the family's rules -> its bases' -> its blocks' -> the host's -> a default
  *
- * The first with an entry for the role decides. Its renames then apply, and those before it. */
+ * The first with an entry for the role decides. Its renames then apply, and those before it, but
+ * for a layout file's: layout.c applies those to whole tensors, so that they cannot join any. */
 #ifndef LDR_LAYOUT_NAMING_H
 #define LDR_LAYOUT_NAMING_H
 

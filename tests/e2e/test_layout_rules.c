@@ -152,6 +152,10 @@ static const struct {
     {"{otherwise: 'vllm', tensors: [{name: 'a.{layer}', roles: ['attn.q']}]}", "tensors[0]",
      "only some of the roles"},
     {"{tensors: [{name: 'e', roles: ['embedding']}]}", "wrong.hjson", "no entry for the role"},
+    {"{otherwise: 'hf', rename: 'k_proj=v_proj'}", "wrong.hjson", "attn.k and attn.v"},
+    {"{otherwise: 'fused', rename: 'gate=up'}", "wrong.hjson", "two tensors have the name"},
+    {"{otherwise: 'hf', rename: 'model.norm.weight='}", "wrong.hjson", "empty name"},
+    {OVER_HF("{name: '{}', roles: ['final_norm']}"), "tensors[0]", "empty name"},
     {"{otherwise: 'raw'}", "wrong.hjson", "expected one of"},
     {"{otherwise: 'hf', tensors: [", "wrong.hjson", "line 1"},
 };
