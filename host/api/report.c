@@ -93,17 +93,19 @@ static void add_tensor_counts(ldr_report *report, const ldr_outputs *outputs) {
     ldr_report_set(report, "dtypes", dtypes);
 }
 
-/* A layout that pairs the rows of q, or adds 1 to the norms, changes how an engine must run them.
- */
+/* A layout that reorders q's rows, or adds 1 to the norms, changes how an engine must run them. */
 static json_t *description_as_held(const ldr_bound_outputs *bound) {
     json_t *description = ldr_description(&bound->binding->schema, bound->binding->tied);
     uint32_t flags = 0;
-    for (size_t i = 0; i < bound->outputs.count; i++)
-        if (bound->made_of[i].tensor)
-            flags |= bound->made_of[i].tensor->members->flags;
+    for (size_t i = 0; i < bound->outputs.count; i++) {
+        const ldr_layout_tensor *tensor = bound->made_of[i].tensor;
+        for (size_t j = 0; tensor && j < tensor->count; j++)
+            flags |= tensor->members[j].flags;
+    }
+    const char *pairing = flags & LDR_NAMING_PAIRED ? "adjacent" : "halves";
     double offset = json_number_value(json_object_get(description, "norm_offset"));
-    if ((flags & LDR_NAMING_PAIRED &&
-         json_object_set_new(description, "rotary_pairing", json_string("adjacent")) != 0) ||
+    if ((flags & (LDR_NAMING_PAIRED | LDR_NAMING_UNPAIRED) &&
+         json_object_set_new(description, "rotary_pairing", json_string(pairing)) != 0) ||
         (flags & LDR_NAMING_PLUS_ONE &&
          json_object_set_new(description, "norm_offset", json_integer((json_int_t)offset - 1)) !=
              0)) {

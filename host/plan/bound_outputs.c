@@ -111,6 +111,9 @@ static ldr_status choose_dtype(const ldr_binding *binding, const ldr_layout_tens
     uint32_t flags = 0;
     for (size_t i = 0; i < tensor->count; i++) {
         flags |= tensor->members[i].weight->row->flags;
+        /* In 16 bits, adding 1 would round a small weight away. */
+        if (tensor->members[i].flags & LDR_NAMING_PLUS_ONE)
+            wanted = LDR_F32;
         for (int64_t sheet = first; sheet < end; sheet++) {
             const ldr_origin *origin = ldr_origin_of(binding, tensor->members[i].weight, sheet);
             mixed |= origin->dtype != *dtype;

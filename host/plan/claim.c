@@ -92,6 +92,12 @@ static ldr_layout stated_layout(const ldr_settings *settings) {
     return settings->layout_file ? LDR_LAYOUT_CUSTOM : settings->layout;
 }
 
+/* Release 1.0 let fused and hf be stated, to no effect. */
+static bool paddle_takes(ldr_layout layout) {
+    return layout == LDR_LAYOUT_UNSET || layout == LDR_LAYOUT_RAW || layout == LDR_LAYOUT_FUSED ||
+           layout == LDR_LAYOUT_HF;
+}
+
 /* Where none is stated, a model loads as it did before its family was known. */
 static ldr_layout choose_layout(const ldr_binding *binding, const ldr_known_family *family,
                                 const ldr_settings *settings) {
@@ -185,6 +191,9 @@ ldr_status ldr_claim(ldr_binding *binding, ldr_registry *registry, const ldr_kno
         return ldr_fail(error, LDR_ERROR_USAGE,
                         "a GGUF file holds a whole model, in the gguf layout. Leave out --layout, "
                         "--tp and --pp");
+    if (settings->format == LDR_FORMAT_PADDLE && !paddle_takes(stated_layout(settings)))
+        return ldr_fail(error, LDR_ERROR_USAGE,
+                        "Paddle's files have a layout of their own. Leave out --layout");
     if (settings->layout == LDR_LAYOUT_RAW)
         LDR_TRY(check_raw(checkpoint, settings, error));
     if (settings->layout == LDR_LAYOUT_RAW && !settings->lora)

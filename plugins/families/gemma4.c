@@ -39,8 +39,8 @@ static const ldr_block_weight attention_weights[] = {
     {"v",      "v_proj", "kv_heads * head_dim, hidden", LDR_SPLIT_SHARED,  LDR_WEIGHT_LINEAR, "kv_heads", "_qkv_bias",
      "!reuses_cache && !values_are_keys"},
     {"out",    "o_proj", "hidden, heads * head_dim",    LDR_SPLIT_COLUMNS, LDR_WEIGHT_LINEAR, "heads",    "_out_bias"},
-    {"norm.q", "q_norm", "head_dim"},
-    {"norm.k", "k_norm", "head_dim", .when = "!reuses_cache"},
+    {"norm.q", "q_norm", "head_dim", .groups = "1"},
+    {"norm.k", "k_norm", "head_dim", .groups = "1", .when = "!reuses_cache"},
 };
 static const ldr_family_block attention = {
     "attn", "Attention", LDR_TABLE(attention_weights), LDR_TABLE(ldr_attention_values),

@@ -4,8 +4,8 @@
 /* clang-format off */
 static const ldr_value wide_norm_values[] = {{"qk_norm", "'wide'"}};
 static const ldr_block_weight wide_norm_weights[] = {
-    {"q", "q_norm", "heads * head_dim"},
-    {"k", "k_norm", "kv_heads * head_dim"},
+    {"q", "q_norm", "heads * head_dim",    .groups = "heads"},
+    {"k", "k_norm", "kv_heads * head_dim", .groups = "kv_heads"},
 };
 static const ldr_family_block wide_norms = {
     "attn.norm", "Attention", LDR_TABLE(wide_norm_weights), LDR_TABLE(wide_norm_values)};

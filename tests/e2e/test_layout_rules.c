@@ -233,6 +233,89 @@ START_TEST(a_rank_stacks_its_share_of_its_experts) {
 }
 END_TEST
 
+START_TEST(paddle_refuses_a_layout_that_it_would_not_write) {
+    write_dense(false);
+    write_text("mine.hjson", every_key);
+    ldr_model *model;
+    assert_fails(try_open("model",
+                          _i ? "format=paddle layout=vllm" : "format=paddle layout=mine.hjson",
+                          &model),
+                 LDR_ERROR_USAGE, "layout of their own");
+}
+END_TEST
+
+START_TEST(one_is_added_in_fp32) {
+    write_small_model("model", 1);
+    write_text("mine.hjson", OVER_HF("{name: 'norm', roles: ['final_norm:plus_one']}"));
+    raw = load_on_host("model", "layout=raw dtype=fp32");
+    ldr_weights *weights = load_on_host("model", "layout=mine.hjson dtype=bf16");
+    const ldr_tensor *norm = tensor_of(weights, "norm.weight");
+    ck_assert_str_eq(norm->dtype, "F32");
+    for (int64_t i = 0; i < norm->shape[0]; i++)
+        ck_assert(((const float *)norm->data)[i] == *stored_row("model.norm.weight", i) + 1);
+    ldr_weights_free(weights);
+}
+END_TEST
+
+/* They act on a head before it rotates, so they must follow its rows. */
+START_TEST(the_norms_of_heads_can_be_paired) {
+    test_tensor tensors[] = {
+        {"model.embed_tokens.weight", LDR_F32, 2, {VOCAB, HIDDEN}, NULL},
+        {"model.norm.weight", LDR_F32, 1, {HIDDEN}, NULL},
+        {"model.layers.0.self_attn.q_norm.weight", LDR_F32, 1, {_i ? HIDDEN : HEAD}, NULL},
+        {"model.layers.0.self_attn.k_norm.weight", LDR_F32, 1, {_i ? HIDDEN : HEAD}, NULL},
+        {"model.layers.0.post_attention_layernorm.weight", LDR_F32, 1, {HIDDEN}, NULL},
+        {_i ? "model.layers.0.post_feedforward_layernorm.weight"
+            : "model.layers.0.input_layernorm.weight",
+         LDR_F32,
+         1,
+         {HIDDEN},
+         NULL},
+        [12] = {0}};
+    static const char *const matrices[] = {"self_attn.q", "self_attn.k", "self_attn.v",
+                                           "self_attn.o", "mlp.gate",    "mlp.up",
+                                           "mlp.down"};
+    for (size_t i = 0; i < LDR_COUNT(matrices); i++)
+        tensors[6 + i] = (test_tensor){text_of("model.layers.0.%s_proj.weight", matrices[i]),
+                                       LDR_F32,
+                                       2,
+                                       {HIDDEN, HIDDEN},
+                                       NULL};
+    write_text("model/config.json",
+               text_of("{\"model_type\": \"%s\", \"vocab_size\": 37, \"hidden_size\": 12,"
+                       "\"intermediate_size\": 12, \"num_hidden_layers\": 1, \"head_dim\": 6,"
+                       "\"num_attention_heads\": 2, \"num_key_value_heads\": 2,"
+                       "\"tie_word_embeddings\": true}",
+                       _i ? "olmo2" : "qwen3"));
+    ck_assert(write_safetensors("model/model.safetensors", tensors, LDR_COUNT(tensors), 1));
+    write_text("mine.hjson", OVER_HF("{roles: ['attn.norm.q:paired', 'attn.norm.k:paired']}"));
+    raw = load_on_host("model", "layout=raw");
+    ldr_weights *weights = load_on_host("model", "layout=mine.hjson");
+    for (const test_tensor *norm = tensors + 2; norm < tensors + 4; norm++) {
+        const float *paired = tensor_of(weights, norm->name)->data;
+        for (int j = 0; j < norm->shape[0]; j++)
+            ck_assert(paired[j] ==
+                      *stored_row(norm->name, j - j % HEAD + j % 2 * (HEAD / 2) + j % HEAD / 2));
+    }
+    ldr_weights_free(weights);
+    assert_comes_back("layout=mine.hjson tp=2");
+}
+END_TEST
+
+START_TEST(the_description_follows_the_order_of_rows) {
+    write_text("model/config.json", text_of("{\"model_type\": \"%s\"}", _i ? "glm" : "llama"));
+    const char *order = _i ? "unpaired" : "paired";
+    write_text("mine.hjson",
+               text_of(OVER_HF("{name: 'a.{layer}', roles: ['attn.v', 'attn.k:%s', 'attn.q:%s']}"),
+                       order, order));
+    ldr_model *model;
+    assert_ok(try_open("model", "layout=mine.hjson", &model));
+    ck_assert_str_eq(ldr_info_text(ldr_model_info(model), "model.rotary_pairing", ""),
+                     _i ? "halves" : "adjacent");
+    ldr_model_free(model);
+}
+END_TEST
+
 static const char *layout_of(const char *path, const char *settings) {
     ldr_model *model;
     assert_ok(try_open(path, settings, &model));
@@ -281,6 +364,10 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, a_wrong_layout_file_is_refused_by_its_entry, 0,
                         LDR_COUNT(wrong_files));
     tcase_add_test(tests, a_rank_stacks_its_share_of_its_experts);
+    tcase_add_loop_test(tests, paddle_refuses_a_layout_that_it_would_not_write, 0, 2);
+    tcase_add_test(tests, one_is_added_in_fp32);
+    tcase_add_loop_test(tests, the_norms_of_heads_can_be_paired, 0, 2);
+    tcase_add_loop_test(tests, the_description_follows_the_order_of_rows, 0, 2);
     tcase_add_test(tests, a_newer_family_loads_as_it_did_unless_more_is_asked);
     tcase_add_test(tests, a_checkpoint_may_have_the_live_models_names);
 }

@@ -108,8 +108,8 @@ static const ldr_family_block ldr_attention = {
 /* One norm for every query head and one for every key head, before they rotate. */
 static const ldr_value ldr_head_norm_values[] = {{"qk_norm", "'head'"}};
 static const ldr_block_weight ldr_head_norm_weights[] = {
-    {"q", "q_norm", "head_dim", .bias = "_norm_bias"},
-    {"k", "k_norm", "head_dim", .bias = "_norm_bias"},
+    {"q", "q_norm", "head_dim", .groups = "1", .bias = "_norm_bias"},
+    {"k", "k_norm", "head_dim", .groups = "1", .bias = "_norm_bias"},
 };
 static const ldr_family_block ldr_head_norms = {
     "attn.norm", "Attention", LDR_TABLE(ldr_head_norm_weights), LDR_TABLE(ldr_head_norm_values)};
