@@ -159,6 +159,8 @@ START_TEST(chat_templates_from_each_place) {
     assert_text("tokenizer.chat_template.tool_use", "five");
     write_bytes("m/chat_template.jinja", "<\0s\0", 4);
     assert_refused("chat_template.jinja is not UTF-8 at byte 1");
+    write_text("m/chat_template.jinja", "");
+    assert_refused("chat_template.jinja is empty");
 }
 END_TEST
 
@@ -173,6 +175,7 @@ START_TEST(what_would_split_text_differently_is_refused) {
         {JSON(BYTE_LEVEL_STEP ", \"normalizer\": {\"type\": \"Lowercase\"}"), "Lowercase"},
         {JSON(BYTE_LEVEL_STEP ", \"post_processor\": {\"cls\": []}"), "post_processor"},
         {WITH_MODEL("\"type\": \"WordPiece\""), "WordPiece"},
+        {"{" BYTE_LEVEL_MODEL "}", "neither a ByteLevel pre_tokenizer"},
         {WITH_MODEL("\"vocab\": {\"a\": 6}"), "the token 6, and the model's embedding has 6 rows"},
         {WITH_MODEL("\"vocab\": {\"a\": 0}"), "no merges"},
         {WITH_MODEL("\"vocab\": {\"a\": 0}, \"merges\": [\"a\"]"), "malformed"},

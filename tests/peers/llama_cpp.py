@@ -42,7 +42,9 @@ def program(name, *arguments):
 
 def convert(outtype, files):
     """`files` maps each model's folder to the file to write."""
-    jobs = [[str(k), "--outtype", outtype, "--outfile", str(v)] for k, v in files.items()]
+    # By default the folder names the model, and "phi3" makes llama.cpp expect that one's tokens.
+    options = ["--outtype", outtype, "--model-name", "model"]
+    jobs = [[str(folder), *options, "--outfile", str(file)] for folder, file in files.items()]
     run(sys.executable, "-c", CONVERT_EACH, CONVERTER, json.dumps(jobs))
 
 

@@ -271,9 +271,10 @@ def test_smollm_is_what_the_converter_makes(loader, smollm, tmp_path):
     llama_cpp.convert("q8_0", {smollm: theirs})
     (our_keys, our_tensors), (keys, tensors) = map(llama_cpp.contents, (ours, theirs))
     assert_same_tensors(our_tensors, tensors)
-    differing = {name for name in our_keys | keys if our_keys.get(name) != keys.get(name)}
-    labels = {f"general.{name}" for name in ("name", "type", "size_label", "finetune")}
-    assert differing <= labels | {"GGUF.kv_count"}
+    # The other general keys are labels, from the folder's name and the model's card.
+    general = [f"general.{name}" for name in ("architecture", "file_type", "quantization_version")]
+    compared = [name for name in our_keys | keys if name.startswith(("llama.", "tokenizer."))]
+    assert [name for name in general + compared if our_keys.get(name) != keys.get(name)] == []
     text = llama_cpp.generate(ours, "The capital of France is", 32)
     assert "Paris" in text
     assert text == llama_cpp.generate(theirs, "The capital of France is", 32)

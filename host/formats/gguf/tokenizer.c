@@ -71,7 +71,7 @@ static ldr_status blame(const converter *self, const char *path, ldr_status stat
 static ldr_status read_whole(converter *self, const char *path, char **bytes, size_t *size) {
     ldr_source *source;
     LDR_TRY(ldr_files_open(self->job->files, path, &source, self->error));
-    if (!ldr_ends_with(path, ".jinja")) /* a template may be empty, or start with a tag */
+    if (!ldr_ends_with(path, ".jinja") || source->size == 0) /* a template may start like HTML */
         LDR_TRY(ldr_check_download(source, self->error));
     *size = source->size;
     return ldr_source_read_all(source, LDR_MAX_HEADER_BYTES, bytes, self->error);

@@ -224,12 +224,15 @@ static ldr_status follow_outline(const json_t *outline, ldr_vocabulary *vocabula
     const json_t *model = json_object_get(outline, "model"), *step;
     const json_t *steps = json_object_get(outline, "pre_tokenizer");
     bool byte_level = ldr_tokenizer_is_byte_level(outline), marked = false;
-    if ((!is_a(model, "BPE") && !is_a(model, "")) || *text_at(model, "end_of_word_suffix") ||
-        *text_at(model, "continuing_subword_prefix") ||
-        (!byte_level && !is_on(model, "byte_fallback")))
-        return ldr_fail(error, LDR_ERROR_MODEL,
-                        "has a %s model that is neither byte-level BPE nor SentencePiece's BPE",
+    if (!is_a(model, "BPE") && !is_a(model, ""))
+        return ldr_fail(error, LDR_ERROR_MODEL, "has a model of the type \"%s\"; expected BPE",
                         text_at(model, "type"));
+    if (*text_at(model, "end_of_word_suffix") || *text_at(model, "continuing_subword_prefix"))
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "marks the parts of words, which llama.cpp does not");
+    if (!byte_level && !is_on(model, "byte_fallback"))
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "has neither a ByteLevel pre_tokenizer nor SentencePiece's byte_fallback");
     for (size_t i = 0; (step = ldr_tokenizer_step(json_object_get(outline, "normalizer"), i));
          i++) {
         if (is_a(step, "NFC"))
