@@ -11,11 +11,11 @@ import transformers
 from conftest import hub_model
 from safetensors.torch import load_file, save_file
 from sdk_support import weightloader
+from tiny_families import some_in_ci
 from tiny_models import scramble
 from weightloader.torch import from_pretrained, load_into
 
 TOKENS = torch.tensor([[1, 17, 80, 4, 33, 9, 61, 25]])
-IN_CI = {"deepseek_v3", "gpt_oss", "qwen3_next", "gemma3", "mixtral", "gpt2"}
 WITH_EXPERTS = [
     "mixtral",
     "qwen3_moe",
@@ -28,11 +28,6 @@ WITH_EXPERTS = [
     "qwen3_5_moe",
     "gemma4",
 ]
-
-
-def some_in_ci(types):
-    return [name if name in IN_CI else pytest.param(name, marks=pytest.mark.full) for name in types]
-
 
 every_type = pytest.mark.parametrize("model_type", tiny_families.TYPES)
 each_type = pytest.mark.parametrize("model_type", some_in_ci(tiny_families.TYPES))
@@ -145,38 +140,6 @@ def test_a_plan_needs_only_the_configuration(loader, saved, model_type, tmp_path
     options = ["--layout=fused", "--max-memory=cpu=1GiB"]
     found, expected = (loader.json("plan", at, *options) for at in (tmp_path, saved(model_type)))
     assert (found["model"], found["devices"]) == (expected["model"], expected["devices"])
-
-
-@each_type
-def test_absent_keys_have_transformers_defaults(loader, model_type, tmp_path):
-    """The bare type, and all that transformers spells out for it, describe one model."""
-    bare = {"model_type": model_type}
-    if model_type in tiny_families.WITH_TOWERS:
-        bare |= {"text_config": {}, "vision_config": {}}
-    if model_type in ("ministral", "glm4_moe"):  # their defaults alone make no working model
-        bare["head_dim"] = 128
-    config = transformers.AutoConfig.for_model(**json.loads(json.dumps(bare)))
-    config.save_pretrained(tmp_path / "spelt")
-    (tmp_path / "config.json").write_text(json.dumps(bare))
-    with torch.device("meta"):
-        count = tiny_families.auto_class(model_type).from_config(config).num_parameters()
-    assert loader.json("summary", tmp_path)["total_params"] == count
-    found, expected = (
-        loader.json("plan", at, "--max-memory=cpu=9TiB")["model"]
-        for at in (tmp_path, tmp_path / "spelt")
-    )
-    for model in (found, expected):
-        for scaling in (model["rope_scaling"], *model.get("per_layer", {}).get("rope_scaling", ())):
-            for repeated in ("rope_theta", "type", "max_position_embeddings"):
-                (scaling or {}).pop(repeated, None)
-    assert found == expected
-
-
-@pytest.mark.parametrize("model_type", ["qwen3_vl_moe", "qwen3_5_moe", "mixtral", "granitemoe"])
-def test_shards_in_transformers_memory_form_load(model_type, tmp_path):
-    expected = tiny_families.build(model_type)
-    expected.save_pretrained(tmp_path, save_original_format=False, max_shard_size="200KB")
-    assert_same_state(from_pretrained(tmp_path, device="cpu"), expected)
 
 
 def check_merge(loader, model_type, base, folder, **settings):

@@ -8,6 +8,7 @@ import tiny_families
 import tiny_models
 from conftest import ROOT
 from sdk_support import run
+from tiny_families import some_in_ci
 from weightloader.prove import prove
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
@@ -58,18 +59,19 @@ def assert_same(report):
     assert [run["tp"] for run in report["runs"]][:2] == [1, 2]
 
 
-@pytest.mark.parametrize("model_type", tiny_families.TYPES)
+@pytest.mark.parametrize("model_type", some_in_ci(tiny_families.TYPES))
 def test_a_newer_type(model_type, tmp_path):
     tiny_families.write(model_type, tmp_path)
     assert_same(prove(tmp_path))
 
 
-@pytest.mark.parametrize(("model_type", "changes"), VARIANTS)
+@pytest.mark.parametrize(("model_type", "changes"), some_in_ci(VARIANTS))
 def test_other_settings(model_type, changes, tmp_path):
     tiny_families.write(model_type, tmp_path, **changes)
     assert_same(prove(tmp_path))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", tiny_models.KINDS)
 def test_an_older_type(kind, tmp_path):
     tiny_models.tiny_model(kind, tmp_path)

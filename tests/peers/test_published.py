@@ -8,7 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from sdk_support import weightloader
-from tiny_families import TYPES, WITH_TOWERS
+from tiny_families import TYPES, WITH_TOWERS, some_in_ci
 
 BUDGET = 1 << 44
 PLAN = ("--max-memory", f"cpu={BUDGET}", "--layout", "hf")
@@ -38,7 +38,7 @@ def facts(model):
     return model | {"rope_scaling": plain(model["rope_scaling"])}
 
 
-@pytest.mark.parametrize("model_type", TYPES)
+@pytest.mark.parametrize("model_type", some_in_ci(TYPES))
 def test_absent_keys_take_the_defaults(loader, model_type, tmp_path):
     sparse = {"model_type": model_type} | NEEDED.get(model_type, {})
     if model_type in WITH_TOWERS:
@@ -56,12 +56,14 @@ def test_absent_keys_take_the_defaults(loader, model_type, tmp_path):
 
 @pytest.mark.parametrize(
     "model_type",
-    ["mixtral", "qwen3_moe", "deepseek_v3", "granitemoe", "qwen3_vl_moe", "qwen3_5_moe"],
+    some_in_ci(
+        ["mixtral", "qwen3_moe", "deepseek_v3", "granitemoe", "qwen3_vl_moe", "qwen3_5_moe"]
+    ),
 )
 def test_experts_load_alike_stacked_and_apart(model_type, tmp_path):
     model = tiny_families.build(model_type)
     model.save_pretrained(tmp_path / "converted", max_shard_size="100KB")
-    model.save_pretrained(tmp_path / "live", save_original_format=False)
+    model.save_pretrained(tmp_path / "live", save_original_format=False, max_shard_size="100KB")
     live = tensors_of(tmp_path / "live", layout="fused")
     assert_same(tensors_of(tmp_path / "converted", layout="fused"), live)
     *_, last = (x for name, x in model.state_dict().items() if name.endswith("experts.down_proj"))
@@ -70,12 +72,14 @@ def test_experts_load_alike_stacked_and_apart(model_type, tmp_path):
 
 @pytest.mark.parametrize(
     ("model_type", "draft"),
-    [
-        ("deepseek_v3", "model.layers.4."),
-        ("glm4_moe", "model.layers.4."),
-        ("qwen3_next", "mtp.layers.0."),
-        ("qwen3_5_moe", "mtp.layers.0."),
-    ],
+    some_in_ci(
+        [
+            ("deepseek_v3", "model.layers.4."),
+            ("glm4_moe", "model.layers.4."),
+            ("qwen3_next", "mtp.layers.0."),
+            ("qwen3_5_moe", "mtp.layers.0."),
+        ]
+    ),
 )
 def test_draft_layers_are_left_out(loader, model_type, draft, tmp_path):
     tiny_families.write(model_type, tmp_path)
@@ -92,6 +96,7 @@ def test_draft_layers_are_left_out(loader, model_type, draft, tmp_path):
     assert "stray" in loader(tmp_path, "--layout=hf", "--device=cpu", status=1).stderr
 
 
+@pytest.mark.full
 def test_gemma_4_with_its_audio_tower(tmp_path):
     config = tiny_families.configuration("gemma4")
     config.audio_config = transformers.Gemma4AudioConfig(
@@ -117,16 +122,18 @@ def cache_bytes(layer):
 
 @pytest.mark.parametrize(
     "model_type",
-    [
-        "qwen3",
-        "falcon",
-        "gemma3",
-        "gemma4_text",
-        "gemma4",
-        "llama4_text",
-        "deepseek_v3",
-        "qwen3_next",
-    ],
+    some_in_ci(
+        [
+            "qwen3",
+            "falcon",
+            "gemma3",
+            "gemma4_text",
+            "gemma4",
+            "llama4_text",
+            "deepseek_v3",
+            "qwen3_next",
+        ]
+    ),
 )
 def test_the_context_is_as_large_as_transformers_cache(loader, model_type, tmp_path):
     model = tiny_families.write(model_type, tmp_path, dtype=torch.bfloat16)

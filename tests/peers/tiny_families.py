@@ -6,6 +6,7 @@ values, so that a description which ignores one gives other logits.
 
 import copy
 
+import pytest
 import torch
 import transformers
 
@@ -151,6 +152,13 @@ WITH_TOWERS = {
     ),
 }
 TYPES = [*TEXT_MODELS, *WITH_TOWERS]
+IN_CI = {"deepseek_v3", "gpt_oss", "qwen3_next", "gemma3", "mixtral", "gpt2"}
+
+
+def some_in_ci(cases):
+    """Marks all but a few types as `full`. A case is a type, or a tuple that starts with one."""
+    rows = (case if isinstance(case, tuple) else (case,) for case in cases)
+    return [pytest.param(*row, marks=() if row[0] in IN_CI else pytest.mark.full) for row in rows]
 
 
 def configuration(model_type, **changes):
