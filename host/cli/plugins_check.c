@@ -132,7 +132,7 @@ static void print_unjudged(const json_t *report) {
         bool unknown = strcmp(cli_text_at(item, "reason"), "unknown") == 0;
         puts(cli_format("  %s: %s    %s", cli_text_at(item, "variant"), cli_text_at(item, "role"),
                         unknown ? "its meaning is the plugin's own"
-                                : "no generated model uses its row")
+                                : "no generated model uses its row; an .example can")
                  .text);
     }
 }

@@ -45,6 +45,15 @@ START_TEST(the_template_loads_what_the_llama_plugin_loads) {
 }
 END_TEST
 
+START_TEST(a_block_of_the_base_is_left_out_as_the_recipe_says) {
+    build_plugin(TODAYS, "s/.base_prefix.*/.base = \\&ldr_decoder,/\n"
+                         "s/.*post_attention_layernorm.*/{NULL, .as = \"ffn_norm\"},/");
+    ck_assert(write_model("model", &SMALL_MODEL));
+    assert_contains(run_command("loader plugins check ./acme.so model").out,
+                    "not in the tables (3):\n  model.layers.0.post_attention_layernorm.weight");
+}
+END_TEST
+
 /* Both plugins are named acme, and the second has k and v the other way round. */
 START_TEST(an_export_is_refused_by_another_plugin_of_its_name) {
     ck_assert(write_model("model", &SMALL_MODEL));
@@ -133,8 +142,9 @@ START_TEST(what_was_not_looked_at_is_listed) {
                                       "{\"late\", \"late\", \"hidden\", .when = \"layers > 99\"}"));
     command_result result = run_command("loader plugins check ./acme.so");
     ck_assert_int_eq(result.status, 0);
-    assert_contains(result.out, "not judged (2):\n  acme: gain    its meaning is the plugin's own\n"
-                                "  acme: late    no generated model uses its row\n");
+    assert_contains(result.out,
+                    "not judged (2):\n  acme: gain    its meaning is the plugin's own\n"
+                    "  acme: late    no generated model uses its row; an .example can\n");
 }
 END_TEST
 
@@ -239,6 +249,7 @@ void add_tests(TCase *tests) {
                         TODAYS + 1);
     tcase_add_loop_test(tests, an_export_is_refused_by_another_plugin_of_its_name, RELEASED,
                         TODAYS + 1);
+    tcase_add_test(tests, a_block_of_the_base_is_left_out_as_the_recipe_says);
     tcase_add_test(tests, an_export_without_rules_binds_to_no_newer_family);
     tcase_add_test(tests, a_1_0_plugin_comes_before_a_newer_built_in_one_of_its_name);
     tcase_add_test(tests, new_overwrites_nothing_and_refuses_bad_names);

@@ -30,6 +30,8 @@
 
 #include "plugin.h"
 
+#include <stddef.h>
+
 #ifdef __cplusplus
 extern "C" {
 #endif
