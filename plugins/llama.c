@@ -8,6 +8,8 @@ static const ldr_value llama_values[] = {
     {"_mistral",  "false"},
     {"_qwen2",    "false"},
     {"_ffn_bias", "$mlp_bias"},
+    /* These types have always loaded with a list that is too short. */
+    {"_layer_types", "$layer_types"},
 };
 
 static const ldr_value mistral_values[] = {
@@ -172,6 +174,8 @@ static const ldr_family families[] = {
      .layouts = LDR_TABLE(qwen2_layouts), GGUF(qwen2)},
     {"meta", "$model_type == null && $dim != null && $n_layers != null && $n_heads != null", &families[0],
      .defaults = "vocab_size: null, max_position_embeddings: null",
+     .example = "[{dim: 48, n_layers: 4, n_heads: 4, n_kv_heads: 2, hidden_dim: 72, vocab_size: 37},"
+                "{tied_embeddings: true}, {sliding_window: 3}, {sliding_window: [null, 3]}]",
      .flags = LDR_FAMILY_REPLACES_1_0 | LDR_FAMILY_FOREIGN_CONFIG,
      .values = LDR_TABLE(meta_values), .layer_values = LDR_TABLE(meta_layer_values),
      .layouts = LDR_TABLE(meta_layouts), .hf_config = LDR_TABLE(meta_hf_config), .to_gguf = LDR_TABLE(llama_to_gguf)},

@@ -71,6 +71,7 @@ static const struct {
     {"config", TYPE("mistral") SECOND_SLIDES, "{\"model.per_layer.window\": [null, 4]}"},
     {"config", TYPE("mistral") SECOND_SLIDES ", \"is_causal\": false",
      "{\"model.per_layer.window\": [null, 5]}"},
+    {"config", TYPE("qwen2") "\"layer_types\": [\"full_attention\"]", "{\"model.layers\": 2}"},
     {"config", TYPE("mixtral") SECOND_SLIDES, "{\"model.per_layer.window\": [4, 4]}"},
 };
 
@@ -95,6 +96,22 @@ START_TEST(more_than_a_dense_text_model_is_refused_by_name) {
         write_text("m/params.json", text_of("{" PARAMS SMALL "%s}", cases[i][0]));
         assert_fails(try_open("m", "", &model), LDR_ERROR_MODEL, cases[i][1]);
     }
+}
+END_TEST
+
+/* As after layers were stacked. transformers refuses it too. */
+START_TEST(a_short_list_of_layer_types_is_refused_outside_raw) {
+    static const char *const types[] = {"gemma3_text", "gemma4_text", "gpt_oss", "llama4_text",
+                                        "qwen3_next"};
+    for (size_t i = 0; i < LDR_COUNT(types); i++) {
+        ldr_model *model;
+        write_text("m/config.json",
+                   text_of("{" TYPE("%s") "\"layer_types\": [\"full_attention\"]}", types[i]));
+        assert_fails(try_open("m", "layout=hf", &model), LDR_ERROR_MODEL, "lists fewer layers");
+    }
+    test_tensor stored = {"model.norm.weight", LDR_BF16, 1, {2}, NULL};
+    ck_assert(write_safetensors("m/model.safetensors", &stored, 1, 1));
+    ldr_weights_free(load_on_host("m", ""));
 }
 END_TEST
 
@@ -151,5 +168,6 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, more_than_a_dense_text_model_is_refused_by_name);
     tcase_add_loop_test(tests, an_hf_export_states_what_params_json_implies, 0,
                         LDR_COUNT(exported));
+    tcase_add_test(tests, a_short_list_of_layer_types_is_refused_outside_raw);
     tcase_add_test(tests, the_text_model_beside_a_vision_part_still_loads);
 }

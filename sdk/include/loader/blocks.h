@@ -80,7 +80,8 @@ static const ldr_value ldr_attention_values[] = {
     {"max_positions",      "$max_position_embeddings"},
     {"sliding_window",     "null"},
     {"_first_sliding",     "0"},
-    {"_layer_types",       "$layer_types"},
+    {"_layer_types",       "!$layer_types || length($layer_types) >= layers ? $layer_types"
+                           " : refuse('layer_types lists fewer layers than the model has')"},
     {"sliding_from_layer", "!sliding_window ? null : _layer_types ? find(_layer_types, 'sliding_attention')"
                            " : _first_sliding"},
     {"_qkv_bias",          "$attention_bias"},
