@@ -122,7 +122,7 @@ ldr_status ldr_find_deltas(ldr_binding *binding, ldr_error *error) {
 
 /* Whether A runs along the second or the third axis of a stack depends on peft's release and on the
  * model, but is the same throughout an adapter. Any stack of sheets that are not square shows it.
- */
+ * In a single matrix A runs along the last axis, even if that holds the outputs. */
 static ldr_status orient_stacks(ldr_binding *binding, ldr_error *error) {
     const ldr_bound_delta *square = NULL;
     bool known = false, along_last = false;
@@ -144,8 +144,8 @@ static ldr_status orient_stacks(ldr_binding *binding, ldr_error *error) {
     for (size_t i = 0; i < binding->delta_count; i++) {
         ldr_bound_delta *delta = &binding->deltas[i];
         ldr_geometry geometry = ldr_geometry_of(delta->tensor, LDR_UNSPLIT);
-        if (delta->lora->of_parameter && geometry.stacked)
-            delta->outputs_are_columns = along_last == geometry.turned;
+        if (delta->lora->of_parameter)
+            delta->outputs_are_columns = (along_last || !geometry.stacked) == geometry.turned;
     }
     return LDR_OK;
 }

@@ -153,9 +153,11 @@ def check_merge(loader, model_type, base, folder, **settings):
 
     found = from_pretrained(base, device="cpu", lora=folder / "adapter")
     assert_same_state(found, model.merge_and_unload(), rtol=1e-5, atol=1e-6)
-    experts = ["--ep=2"] if "target_parameters" in settings else []
+    experts = ["--ep=2"] if loader.json("plan", base)["model"].get("experts") else []
     loader("export", base, *adapter, "--out", folder / "ranks", "--tp=2", *experts)
     assert_same_state(from_pretrained(folder / "ranks", device="cpu"), found)
+    loader("export", base, *adapter, "--out", folder / "stored", "--layout=raw")
+    assert_same_state(from_pretrained(folder / "stored", device="cpu"), found)
 
 
 @each_type
@@ -171,6 +173,25 @@ def test_an_adapter_on_experts_merges_as_in_peft(loader, saved, model_type, name
         "target_parameters": [f"experts.{name}" for name in names],
         "rank_pattern": {"experts.down_proj": 2},
     }
+    check_merge(loader, model_type, saved(model_type), tmp_path, **settings)
+
+
+def test_an_adapter_on_a_parameter_that_is_stored_transposed(loader, saved, tmp_path):
+    names = ["c_attn.weight", "c_proj.weight"]
+    check_merge(loader, "gpt2", saved("gpt2"), tmp_path, target_modules=[], target_parameters=names)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "module"),
+    [
+        ("mixtral", "experts"),
+        ("gpt_oss", "experts"),
+        ("deepseek_v3", "mlp.gate"),
+        ("gemma3", "multi_modal_projector"),
+    ],
+)
+def test_a_saved_module_may_have_tensors_of_any_name(loader, saved, model_type, module, tmp_path):
+    settings = {"target_modules": ["o_proj"], "modules_to_save": [module]}
     check_merge(loader, model_type, saved(model_type), tmp_path, **settings)
 
 

@@ -62,20 +62,26 @@ typedef struct adapter_reader {
     size_t updates, untargeted;
 } adapter_reader;
 
-static ldr_status split_key(ldr_arena *arena, const ldr_stored *tensor, const char **module,
-                            const key_suffix **suffix, ldr_error *error) {
+static ldr_status split_key(const adapter_reader *reader, const ldr_stored *tensor,
+                            const char **module, key_suffix *suffix, ldr_error *error) {
     static const char prefix[] = "base_model.model.";
     const char *key = strstr(tensor->name, prefix);
     key = key ? key + strlen(prefix) : tensor->name;
-    for (*suffix = suffixes; *suffix < suffixes + LDR_COUNT(suffixes); ++*suffix) {
-        if (!ldr_ends_with(key, (*suffix)->text))
-            continue;
-        *module = ldr_arena_text(arena, key, strlen(key) - strlen((*suffix)->text));
+    size_t known = 0;
+    while (known < LDR_COUNT(suffixes) && !ldr_ends_with(key, suffixes[known].text))
+        known++;
+    /* A saved module may have tensors of any name, as a stack of experts does. */
+    const char *last = strrchr(key, '.');
+    if (last) {
+        bool is_known = known < LDR_COUNT(suffixes);
+        *suffix = is_known ? suffixes[known] : (key_suffix){last, REPLACEMENT, false, last + 1};
+        *module =
+            ldr_arena_text(&reader->checkpoint->arena, key, strlen(key) - strlen(suffix->text));
         if (!*module)
             return ldr_out_of_memory(error);
-        if (!strstr(*module, ".lora_"))
+        if (!strstr(*module, ".lora_") &&
+            (is_known || ldr_lora_config_saves(reader->config, *module)))
             return LDR_OK;
-        break;
     }
     return ldr_fail(error, LDR_ERROR_MODEL,
                     "%s: %s is not supported: it is neither a LoRA factor, a DoRA magnitude nor a "
@@ -97,8 +103,9 @@ static draft *draft_for(adapter_reader *reader, const char *module, const key_su
 static ldr_status assign_tensor(adapter_reader *reader, const ldr_stored *tensor,
                                 ldr_error *error) {
     const char *module;
-    const key_suffix *suffix;
-    LDR_TRY(split_key(&reader->checkpoint->arena, tensor, &module, &suffix, error));
+    key_suffix found;
+    LDR_TRY(split_key(reader, tensor, &module, &found, error));
+    const key_suffix *suffix = &found;
     draft *target = draft_for(reader, module, suffix);
     if (!target)
         return ldr_out_of_memory(error);
