@@ -80,13 +80,13 @@ def test_an_older_type(kind, tmp_path):
 
 def built_with(folder, source, old, new):
     """A built-in plugin, after one change to it or to a header."""
-    shutil.copytree(ROOT / "plugins/families", folder)
+    shutil.copytree(ROOT / "plugins", folder)
     shutil.copytree(ROOT / "sdk/include/loader", folder / "loader")
     changed = [path for path in folder.rglob("*.[ch]") if old in path.read_text()]
     assert changed
     for path in changed:
         path.write_text(path.read_text().replace(old, new))
-    run("cc", "-shared", "-fPIC", "-I.", source, "-o", "planted.so", cwd=folder)
+    run("cc", "-shared", "-fPIC", "-I.", f"families/{source}", "-o", "planted.so", cwd=folder)
     return folder / "planted.so"
 
 
