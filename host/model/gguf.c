@@ -24,6 +24,7 @@ static const ldr_value common_config[] = {
     {"tie_word_embeddings",     "!has('output.weight')"},
     {"attention_bias",          "has('blk.0.attn_output.bias') ? true : null"},
     {"mlp_bias",                "has('blk.0.ffn_down.bias') ? true : null"},
+    {"is_causal",               "$attention.causal == false ? false : null"},
     {"rms_norm_eps" REAL,       NEEDED("attention.layer_norm_rms_epsilon")},
     {"max_position_embeddings", NEEDED("context_length")},
     {"num_local_experts",       "$expert_count ? $expert_count : null"},

@@ -116,6 +116,9 @@ START_TEST(what_llama_cpp_would_run_wrongly_is_refused) {
     configure("\"rope_scaling\": {\"rope_type\": \"yarn\", \"factor\": 2, \"beta_fast\": 9}");
     assert_refused("m", 1, "YaRN");
     write_source(&MODEL);
+    configure("\"is_causal\": false");
+    assert_refused("m", 1, "its attention is bidirectional");
+    write_source(&MODEL);
     assert_runs("sed -i s/silu/gelu/ m/config.json");
     assert_refused("m", 1, "its activation is not SiLU");
     write_text("neox/config.json", "{\"model_type\": \"gpt_neox\"}");

@@ -114,6 +114,15 @@ START_TEST(the_keys_give_the_configuration) {
 }
 END_TEST
 
+START_TEST(attention_may_look_both_ways) {
+    put_model("llama");
+    gguf_number(&file, "llama.attention.causal", GGUF_BOOL, _i);
+    save_gguf(&file, "m.gguf");
+    assert_contains(run_command("loader m.gguf --device cpu --json").out,
+                    _i ? "\"causal\": true" : "\"causal\": false");
+}
+END_TEST
+
 START_TEST(q_and_k_are_unpaired_only_where_llama_cpp_pairs_them) {
     put_model(_i ? "qwen2" : "llama");
     gguf_tensor(&file, "blk.0.attn_q.bias", SHAPE(Q_ROWS), 0);
@@ -410,6 +419,7 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, the_keys_give_the_configuration, 0, 2);
+    tcase_add_loop_test(tests, attention_may_look_both_ways, 0, 2);
     tcase_add_loop_test(tests, q_and_k_are_unpaired_only_where_llama_cpp_pairs_them, 0, 2);
     tcase_add_test(tests, q_k_and_v_may_be_joined);
     tcase_add_loop_test(tests, experts_are_read_in_each_form, 0, EXPERT_FORMS);
