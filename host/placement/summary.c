@@ -4,6 +4,7 @@
 #include "host/base/text.h"
 #include "host/json/info.h"
 #include "host/placement/modules.h"
+#include "host/plan/chosen_layout.h"
 #include "host/plan/quantised.h"
 
 #include <stdlib.h>
@@ -37,6 +38,7 @@ typedef struct table {
     ldr_arena arena;
     LDR_LIST(table_row *) rows;
     ldr_map by_name;
+    const ldr_layout_tensor **held_in; /* with --quantize, by weight: its tensor in the load */
     tally total, other;
     uint64_t bytes;
 } table;
@@ -204,7 +206,10 @@ static ldr_status count_tensor(table *all, const ldr_binding *binding,
                          binding->adapter ? trained && !copied : !frozen,
                          weight,
                          0};
-    counted.packed_bytes = ldr_quantised_bytes(binding, settings, tensor, counted.elements);
+    const ldr_layout_tensor *held =
+        all->held_in ? all->held_in[weight - schema->weights.items] : NULL;
+    counted.packed_bytes =
+        ldr_quantised_bytes(binding, settings, held ? held : tensor, counted.elements);
     ldr_dtype dtype = settings->dtype ? settings->dtype : origin->dtype;
     LDR_TRY(count_parameter(all, counted, dtype, schema->tied && weight == schema->head, invent,
                             error));
@@ -215,7 +220,25 @@ static ldr_status count_tensor(table *all, const ldr_binding *binding,
     return binding->adapter ? count_factors(all, binding, tensor, counted, invent, error) : LDR_OK;
 }
 
+/* Whether a weight is quantised depends on how the load holds it, which may not be as the modules
+ * do. */
+static ldr_status find_held(table *all, const ldr_binding *binding, ldr_error *error) {
+    const ldr_weight *weights = binding->schema.weights.items;
+    ldr_layout_tensors layout;
+    /* Only a layout file needs the registry, and it cannot go with --quantize. */
+    LDR_TRY(ldr_chosen_layout(binding, all->settings, NULL, &all->arena, &layout, error));
+    all->held_in = LDR_NEW(&all->arena, const ldr_layout_tensor *, binding->schema.weights.count);
+    if (!all->held_in)
+        return ldr_out_of_memory(error);
+    for (size_t i = 0; i < layout.count; i++)
+        for (size_t j = 0; j < layout.items[i].count; j++)
+            all->held_in[layout.items[i].members[j].weight - weights] = &layout.items[i];
+    return LDR_OK;
+}
+
 static ldr_status count_family(table *all, const ldr_binding *binding, ldr_error *error) {
+    if (all->settings->quantize)
+        LDR_TRY(find_held(all, binding, error));
     ldr_layout_tensors live;
     LDR_TRY(ldr_live_tensors(binding, &all->arena, &live, error));
     LDR_TRY(ldr_schema_expand(&binding->schema, binding->tables.modules, add_module, all, error));

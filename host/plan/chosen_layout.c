@@ -4,6 +4,7 @@
 #include "host/base/text.h"
 #include "host/json/hjson.h"
 #include "host/plan/exported.h"
+#include "host/plan/quantised.h"
 
 #include <stdlib.h>
 
@@ -109,6 +110,9 @@ ldr_status ldr_chosen_layout(const ldr_binding *binding, const ldr_settings *set
                              ldr_registry *registry, ldr_arena *arena, ldr_layout_tensors *layout,
                              ldr_error *error) {
     *layout = binding->hf;
+    if (binding->layout == LDR_LAYOUT_HF && ldr_holds_experts_apart(binding, settings))
+        return ldr_layout_build(&binding->schema, &(ldr_layout_choice){.name = "apart"}, arena,
+                                layout, error);
     if (binding->layout == LDR_LAYOUT_HF)
         return LDR_OK;
     if (binding->layout == LDR_LAYOUT_CUSTOM)

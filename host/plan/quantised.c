@@ -31,6 +31,11 @@ static bool layout_holds(const ldr_binding *binding, bool ggml_blocks) {
     return binding->layout == LDR_LAYOUT_HF || (ggml_blocks && is_gguf(binding));
 }
 
+/* The other formats each have one layout. */
+static bool layout_is_free(const ldr_settings *settings) {
+    return settings->format != LDR_FORMAT_GGUF && settings->format != LDR_FORMAT_PADDLE;
+}
+
 static const ldr_packed *kept_packed(const ldr_binding *binding, const ldr_settings *settings,
                                      const ldr_layout_tensor *tensor) {
     return binding->quantised && !ldr_decodes(settings) ? ldr_packed_in(binding, tensor) : NULL;
@@ -40,6 +45,20 @@ size_t ldr_outputs_per_tensor(const ldr_binding *binding, const ldr_settings *se
                               const ldr_layout_tensor *tensor) {
     const ldr_packed *packed = kept_packed(binding, settings, tensor);
     return packed ? packed->count : settings->quantize ? 2 : 1;
+}
+
+bool ldr_holds_experts_apart(const ldr_binding *binding, const ldr_settings *settings) {
+    const ldr_schema *schema = &binding->schema;
+    if (settings->quantize == LDR_ENCODER_FP8_ROWS)
+        return json_is_true(json_object_get(schema->values, "_fp8_experts_apart"));
+    for (size_t i = 0; i < binding->hf.count; i++) {
+        const ldr_layout_tensor *tensor = &binding->hf.items[i];
+        const ldr_packed *packed = kept_packed(binding, settings, tensor);
+        if (packed && ldr_first_weight(tensor)->experts && packed->components->stored->ndim == 2 &&
+            !ldr_codec_has_blocks(packed->codec))
+            return true;
+    }
+    return false;
 }
 
 /* ---- Which tensors are encoded ---- */
@@ -211,10 +230,11 @@ ldr_status ldr_add_tensor(ldr_bound_outputs *bound, const ldr_settings *settings
     const ldr_binding *binding = bound->binding;
     const ldr_packed *packed = kept_packed(binding, settings, made_of.tensor);
     if (packed && !layout_holds(binding, ldr_codec_has_blocks(packed->codec)))
-        return ldr_fail(error, LDR_ERROR_MODEL,
-                        "%s is quantised as %s, which the %s layout cannot hold. Use --layout hf "
-                        "or raw, or --dequantize",
-                        packed->name, packed->encoding, ldr_layout_name(binding->layout));
+        return ldr_fail(
+            error, LDR_ERROR_MODEL,
+            "%s is quantised as %s, which the %s layout cannot hold. Use %s--dequantize",
+            packed->name, packed->encoding, ldr_layout_name(binding->layout),
+            layout_is_free(settings) ? "--layout hf or raw, or " : "");
     if (!packed && !settings->quantize)
         return ldr_add_output(bound, output, made_of, error);
     ldr_status status = add_quantised(bound, binding, settings, output, made_of, error);
@@ -294,11 +314,15 @@ static ldr_status check_encoded(const ldr_binding *binding, const ldr_settings *
                                 ldr_error *error) {
     size_t counts[LEFT_OUT + 1] = {0};
     const char *example = NULL, *name = encoders[settings->quantize].name;
+    const char *unstacked =
+        encoders[settings->quantize].scale_suffix ? ", and that is not stacked over experts" : "";
     if (!layout_holds(binding, !encoders[settings->quantize].scale_suffix))
-        return ldr_fail(
-            error, LDR_ERROR_MODEL,
-            "the %s layout cannot hold weights that are quantised as %s. Use --layout hf",
-            ldr_layout_name(binding->layout), name);
+        return ldr_fail(error, LDR_ERROR_MODEL,
+                        "the %s layout cannot hold weights that are quantised as %s. %s",
+                        ldr_layout_name(binding->layout), name,
+                        layout_is_free(settings) ? "Use --layout hf"
+                        : is_gguf(binding)       ? "Use q8_0 or q4_0"
+                                                 : "Leave out --quantize");
     for (size_t i = 0; i < layout->count; i++) {
         verdict found = judge(binding, settings, &layout->items[i]);
         example = counts[found]++ == 0 && found == LEFT_OUT ? layout->items[i].name : example;
@@ -306,13 +330,13 @@ static ldr_status check_encoded(const ldr_binding *binding, const ldr_settings *
     if (counts[ENCODED] == 0)
         return ldr_fail(error, LDR_ERROR_MODEL,
                         "%s has no linear weight that %s can hold: that needs a matrix of whole "
-                        "blocks, with its outputs as rows",
-                        binding->checkpoint->path, name);
+                        "blocks that has its outputs as rows%s",
+                        binding->checkpoint->path, name, unstacked);
     if (example)
         ldr_warn(warnings,
                  "%zu linear weights, such as %s, are not quantised: %s needs a matrix of whole "
-                 "blocks, with its outputs as rows",
-                 counts[LEFT_OUT], example, name);
+                 "blocks that has its outputs as rows%s",
+                 counts[LEFT_OUT], example, name, unstacked);
     return LDR_OK;
 }
 

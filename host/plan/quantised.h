@@ -8,7 +8,11 @@
 size_t ldr_outputs_per_tensor(const ldr_binding *binding, const ldr_settings *settings,
                               const ldr_layout_tensor *tensor);
 
-/* What a whole tensor of so many values takes, with its scales; 0 if it is held as floats. */
+/* Whether the hf layout has a tensor for each expert, even in a family that publishes stacks. A
+ * packed expert stays the matrix that it is stored as, and transformers may want them so in FP8. */
+bool ldr_holds_experts_apart(const ldr_binding *binding, const ldr_settings *settings);
+
+/* What so many values of a tensor take, with their scales; 0 if it is held as floats. */
 uint64_t ldr_quantised_bytes(const ldr_binding *binding, const ldr_settings *settings,
                              const ldr_layout_tensor *tensor, uint64_t values);
 

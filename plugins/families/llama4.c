@@ -13,6 +13,8 @@ static const ldr_value values[] = {
     {"router_weighs_input", "true"},
     {"temperature_scale",   "$attn_temperature_tuning ? $attn_scale : null"},
     {"temperature_floor",   "$attn_temperature_tuning ? $floor_scale : null"},
+    /* Under compressed-tensors, transformers makes a module of each expert. */
+    {"_fp8_experts_apart",  "true"},
 };
 static const ldr_value layer_values[] = {
     {"sparse",     "$moe_layers ? find($moe_layers, layer) != null : (layer + 1) % $interleave_moe_layer_step == 0"},

@@ -218,11 +218,11 @@ def few_in_ci(types, few):
     return [pytest.param(name, marks=[] if name in few else pytest.mark.full) for name in types]
 
 
-# GPT-2 stores every matrix transposed. transformers wants a quantised Llama 4's experts one by one.
-OPENED = [name for name in tiny_families.TYPES if name not in ("gpt2", "llama4", "llama4_text")]
+# GPT-2 stores every matrix transposed.
+OPENED = [name for name in tiny_families.TYPES if name != "gpt2"]
 
 
-@pytest.mark.parametrize("model_type", few_in_ci(OPENED, ["mixtral", "gemma3", "phimoe"]))
+@pytest.mark.parametrize("model_type", few_in_ci(OPENED, ["mixtral", "gemma3", "phimoe", "llama4"]))
 def test_transformers_opens_an_fp8_export(loader, model_type, tmp_path):
     export = in_fp8(loader, model_type, "fp8", tmp_path)
     assert opened(model_type, export)(TOKENS).logits.isfinite().all()
