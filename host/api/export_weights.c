@@ -1,6 +1,7 @@
 /* Exporting weights that are in memory. */
 #include "host/api/report.h"
 #include "host/api/share.h"
+#include "host/checkpoint/open.h"
 
 #include <stdlib.h>
 
@@ -14,6 +15,45 @@ static ldr_status copy_bands(void *context, const ldr_band *bands, size_t count,
                                     bands[i].data, bands[i].bytes, error));
         LDR_TRY(ldr_progress_add(progress, bands[i].bytes, error));
     }
+    return LDR_OK;
+}
+
+static ldr_status holds_a_source(ldr_files *files, const ldr_export_job *job, bool *holds,
+                                 ldr_error *error) {
+    ldr_folder folder = {0};
+    bool failed = ldr_files_list(files, job->source_folder, &folder, NULL) == LDR_ERROR_MEMORY;
+    *holds = false;
+    for (size_t i = 0; !failed && !*holds && i < folder.names.count; i++) {
+        const char *path = ldr_path_join(&files->arena, job->source_folder, folder.names.items[i]);
+        failed = !path;
+        *holds = path && ldr_files_leads_to(files, path, job->sources, job->source_count);
+    }
+    free(folder.names.items);
+    return failed ? ldr_out_of_memory(error) : LDR_OK;
+}
+
+/* Weights outlive their files, so the folder may by now have another model's tokenizer. */
+static ldr_status pin_tokenizer(ldr_files *files, ldr_export_job *job, ldr_error *error) {
+    const ldr_outputs *outputs = job->outputs;
+    bool required = job->settings->format == LDR_FORMAT_GGUF, holds;
+    bool wanted = outputs->layout == LDR_LAYOUT_HF && outputs->tp * outputs->pp == 1;
+    if (!(required || wanted) || !job->source_folder || ldr_is_url(job->source_folder))
+        return LDR_OK;
+    LDR_TRY(ldr_pin_model(files, job->source_folder, error));
+    LDR_TRY(holds_a_source(files, job, &holds, error));
+    job->files = files;
+    if (holds)
+        return LDR_OK;
+    ldr_error why;
+    ldr_error_set(&why, LDR_ERROR_IO,
+                  "the tokenizer is not copied: %s no longer holds the files that these weights "
+                  "were read from",
+                  job->source_folder);
+    if (required)
+        return ldr_fail(error, LDR_ERROR_IO, "%s. Load the model again", why.message);
+    ldr_warn(&job->settings->warnings, "%s", why.message);
+    job->source_folder = NULL;
+    job->files = NULL;
     return LDR_OK;
 }
 
@@ -63,8 +103,12 @@ ldr_status ldr_weights_export(const ldr_weights *weights, const ldr_options *opt
                            : ldr_out_of_memory(error);
         job.outputs = described ? &described->outputs : NULL;
     }
+    ldr_files files = {0};
+    if (status == LDR_OK)
+        status = pin_tokenizer(&files, &job, error);
     if (status == LDR_OK)
         status = write_files(&job, &result, error);
+    ldr_files_close(&files);
     ldr_weights_free(described);
     ldr_report_set(
         &result, "seconds",

@@ -198,6 +198,19 @@ ldr_status recipe_read(server_policy *policy, memo *earlier, json_t *body, json_
 
 /* ---- Attaching by name ---- */
 
+static size_t length_without_end_slashes(const json_t *path) {
+    size_t length = json_string_length(path);
+    while (length > 1 && json_string_value(path)[length - 1] == '/')
+        length--;
+    return length;
+}
+
+static bool is_same_path(const json_t *a, const json_t *b) {
+    size_t length = length_without_end_slashes(a);
+    return length > 0 && length == length_without_end_slashes(b) &&
+           memcmp(json_string_value(a), json_string_value(b), length) == 0;
+}
+
 /* By what the name was asked to hold, or else by what its load turned out to be. */
 static bool holds(const char *key, const json_t *value, const recipe *held, const json_t *report) {
     const ldr_option *option = ldr_option_find(key);
@@ -205,6 +218,8 @@ static bool holds(const char *key, const json_t *value, const recipe *held, cons
         json_equal(value, json_object_get(held->options, key)) ||
         json_equal(value, json_object_get(report, key)))
         return true;
+    if (option->kind == LDR_OPTION_PATH)
+        return is_same_path(value, json_object_get(held->options, key));
     if (ldr_equal(key, "rank")) { /* a replica's rank holds what the first replica's does */
         const json_t *rank = json_object_get(report, "rank");
         json_int_t ranks = json_integer_value(json_object_get(report, "tp")) *

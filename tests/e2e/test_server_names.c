@@ -41,6 +41,42 @@ START_TEST(a_name_gives_what_it_holds_now) {
 }
 END_TEST
 
+START_TEST(an_export_never_takes_the_tokenizer_of_a_later_model) {
+    write_small_model("old", 1);
+    write_small_model("new", 2);
+    write_text("old/tokenizer.json", "old");
+    write_text("new/tokenizer.json", "new");
+    ck_assert_int_eq(symlink("old", "current"), 0);
+    pid_t server = start_server("--device cpu");
+    ck_assert_int_eq(put_model("hf", "current", "\"layout\": \"hf\"").status, 200);
+    ck_assert_int_eq(put_model("fused", "current", "").status, 200);
+    ck_assert_str_eq(run_command("loader export --server socket --name hf --out a").err, "");
+    ck_assert_str_eq(read_file("a/tokenizer.json", NULL), "old");
+
+    command_result later =
+        run_command("ln -sfn new current && loader export --server socket --name hf --out b");
+    ck_assert_int_eq(later.status, 0);
+    assert_contains(later.err, "the tokenizer is not copied");
+    ck_assert_int_ne(access("b/tokenizer.json", F_OK), 0);
+    ck_assert(expected_digest("b", "") == expected_digest("old", ""));
+    ck_assert_str_eq(run_command("loader export --server socket --name fused --out c").err, "");
+    stop_server(server);
+}
+END_TEST
+
+START_TEST(an_adapter_may_be_named_with_a_slash_at_its_end) {
+    write_small_model("m", 1);
+    write_small_adapter("tuned");
+    pid_t server = start_server("--device cpu");
+    const char *stated = text_of("\"lora\": \"%s/tuned\"", getcwd((char[4096]){0}, 4096));
+    ck_assert_int_eq(put_model("chat", "m", stated).status, 200);
+    ck_assert(digest_by_name("name=chat lora=tuned/") == expected_digest("m", "lora=tuned"));
+    ldr_weights *weights;
+    assert_fails(try_attach(NULL, "name=chat lora=tune/", &weights), LDR_ERROR_USAGE, "lora");
+    stop_server(server);
+}
+END_TEST
+
 START_TEST(what_is_stated_beside_a_name_must_hold) {
     write_small_model("m", 1);
     pid_t server = start_server("--device cpu");
@@ -108,6 +144,8 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_test(tests, a_name_gives_what_it_holds_now);
+    tcase_add_test(tests, an_export_never_takes_the_tokenizer_of_a_later_model);
+    tcase_add_test(tests, an_adapter_may_be_named_with_a_slash_at_its_end);
     tcase_add_test(tests, what_is_stated_beside_a_name_must_hold);
     tcase_add_test(tests, the_command_lists_and_unloads);
 }
