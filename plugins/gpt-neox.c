@@ -15,6 +15,12 @@ static const ldr_value values[] = {
     {"rope_theta",    "_rope.rope_theta ?? $rotary_emb_base ?? $rope_theta ?? 10000"},
     {"_rotary_share", "_rope.partial_rotary_factor ?? $rotary_pct ?? $partial_rotary_factor ?? 0.25"},
     {"rotary_dim",    "floor(head_dim * _rotary_share)"},
+    {"_warning_base",  "rope_theta == (_rope.rope_theta ?? $rotary_emb_base ?? 10000) ? null"
+                       " : 'rope_theta is used here, but transformers 5 ignores it for GPT-NeoX and takes 10000."
+                       " State rotary_emb_base, which both read'"},
+    {"_warning_share", "_rotary_share == (_rope.partial_rotary_factor ?? $rotary_pct ?? 0.25) ? null"
+                       " : 'partial_rotary_factor is used here, but transformers 5 ignores it for GPT-NeoX and"
+                       " takes 0.25. State rotary_pct, which both read'"},
     {"_qkv_bias",     "$attention_bias ?? true"},
     {"_out_bias",     "_qkv_bias"},
     {"_gated",        "false"},

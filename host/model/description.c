@@ -1,5 +1,6 @@
 #include "host/model/description.h"
 
+#include "host/base/text.h"
 #include "host/json/hjson.h"
 #include "host/model/values.h"
 
@@ -90,6 +91,16 @@ ldr_status ldr_describe(ldr_schema *schema, const json_t *overrides, ldr_error *
                         (long long)schema->layers, LDR_MAX_LAYERS);
     LDR_TRY(check_heads(schema, -1, error));
     return describe_layers(schema, error);
+}
+
+void ldr_warn_of_description(const ldr_schema *schema, const char *path,
+                             const ldr_warnings *warnings) {
+    const char *name;
+    json_t *value;
+    json_object_foreach(schema->values, name, value) {
+        if (ldr_starts_with(name, "_warning") && json_is_string(value))
+            ldr_warn(warnings, "%s: %s", path, json_string_value(value));
+    }
 }
 
 /* NULL when memory runs out. */

@@ -6,6 +6,10 @@
 
 /* Fills the schema's configuration, its values and those of each layer. */
 ldr_status ldr_describe(ldr_schema *schema, const json_t *overrides, ldr_error *error);
+/* Passes on the text of each value whose name starts with _warning. `path` is the configuration's.
+ */
+void ldr_warn_of_description(const ldr_schema *schema, const char *path,
+                             const ldr_warnings *warnings);
 /* A value as a layer sees it, or with -1 as the whole model does. NULL if there is none. */
 const json_t *ldr_value_of(const ldr_schema *schema, const char *name, int64_t layer);
 

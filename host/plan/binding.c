@@ -1,9 +1,14 @@
 #include "host/plan/binding.h"
 
 #include "host/base/text.h"
+#include "host/model/description.h"
 #include "host/model/gguf.h"
 
 #include <stdlib.h>
+
+static const char *config_path(const ldr_checkpoint *checkpoint) {
+    return checkpoint->config_path ? checkpoint->config_path : checkpoint->path;
+}
 
 ldr_status ldr_bind_family(ldr_binding *binding, const ldr_known_family *family,
                            const json_t *overrides, ldr_error *error) {
@@ -20,12 +25,9 @@ ldr_status ldr_bind_family(ldr_binding *binding, const ldr_known_family *family,
     if (status == LDR_OK)
         status = ldr_layout_build(&binding->schema, &(ldr_layout_choice){.name = "hf"},
                                   &binding->arena, &binding->hf, error);
-    if (status == LDR_ERROR_MODEL) {
-        const ldr_checkpoint *checkpoint = binding->checkpoint;
-        ldr_error_prepend(error, "%s, read by plugin %s: ",
-                          checkpoint->config_path ? checkpoint->config_path : checkpoint->path,
+    if (status == LDR_ERROR_MODEL)
+        ldr_error_prepend(error, "%s, read by plugin %s: ", config_path(binding->checkpoint),
                           binding->plugin->name);
-    }
     LDR_TRY(status);
     binding->origins = LDR_NEW(&binding->arena, ldr_origin, binding->schema.sheets);
     if (!binding->origins)
@@ -181,6 +183,8 @@ static ldr_status bind_claimed(ldr_binding *binding, const ldr_known_family *fam
     } else if (status != LDR_OK) {
         return ldr_fail(error, status, "%s", why->message);
     }
+    if (binding->plugin)
+        ldr_warn_of_description(&binding->schema, config_path(binding->checkpoint), warnings);
     if (json_object_set_new(binding->probes, "tied", json_boolean(binding->tied)) != 0)
         return ldr_out_of_memory(error);
     return LDR_OK;

@@ -32,6 +32,10 @@
  * second among the layer's. */
 #define FULL_ROPE                                                                               \
     {"_rope",      "length($rope_scaling) ? $rope_scaling : $rope_parameters.full_attention"}, \
+    {"_warning_rope", "($rope_parameters.rope_theta ?? $rope_parameters.rope_type) == null"     \
+                   " || $rope_parameters.full_attention != null ? null"                         \
+                   " : 'rope_parameters is ignored, as in transformers: this family takes it"   \
+                   " nested under full_attention and sliding_attention'"},                      \
     {"rope_theta", "_rope.rope_theta ?? $rope_parameters.full_attention.rope_theta ?? $rope_theta"}
 #define SLIDING_ROPE(theta)                                                                         \
     {"_local",       "$rope_parameters.sliding_attention"},                                         \

@@ -16,6 +16,7 @@ static const ldr_value values[] = {
     {"experts",           "$enable_moe_block ? $num_experts : 0"},
     {"experts_per_token", "$top_k_experts"},
     {"_first_reuser",     "layers - $num_kv_shared_layers"},
+    {"_warning_layers",   "null"},
     FULL_ROPE,
 };
 static const ldr_value layer_values[] = {

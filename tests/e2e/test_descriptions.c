@@ -84,6 +84,45 @@ START_TEST(a_configuration_is_described) {
 }
 END_TEST
 
+#define NESTED "\"rope_parameters\": {\"full_attention\": {\"rope_theta\": 20000}}"
+#define FLAT "\"rope_parameters\": {\"rope_theta\": 20000}"
+#define PER_LAYER "\"per_layer_config\": {\"1\": {\"head_dim\": 128}}"
+
+/* Keys that transformers does not read as they seem to mean, and their harmless neighbours. */
+static const struct {
+    const char *keys, *warning;
+} doubted[] = {
+    {TYPE("gpt_neox") "\"rope_theta\": 20000", "State rotary_emb_base"},
+    {TYPE("gpt_neox") "\"partial_rotary_factor\": 0.5", "State rotary_pct"},
+    {TYPE("gpt_neox") "\"rope_theta\": 10000, \"partial_rotary_factor\": 0.25", NULL},
+    {TYPE("gpt_neox") "\"rope_theta\": 20000, \"rotary_emb_base\": 20000, "
+                      "\"partial_rotary_factor\": 0.5, \"rotary_pct\": 0.5",
+     NULL},
+    {TYPE("gpt_neox") FLAT, NULL},
+    {TYPE("gpt_neox") NESTED, "nested by layer type"},
+    {TYPE("mistral") NESTED, "nested by layer type"},
+    {TYPE("qwen2") NESTED, "nested by layer type"},
+    {TYPE("qwen3") NESTED, "nested by layer type"},
+    {TYPE("qwen3") FLAT, NULL},
+    {TYPE("gemma3_text") NESTED, NULL},
+    {TYPE("olmo3") NESTED, NULL},
+    {TYPE("olmo3") FLAT, "nested under full_attention"},
+    {TYPE("llama") PER_LAYER, "per_layer_config is ignored"},
+    {TYPE("llama") "\"per_layer_config\": {}", NULL},
+    {TYPE("gemma4_text") PER_LAYER, NULL},
+};
+
+START_TEST(a_key_that_would_mislead_gets_a_warning) {
+    write_text("m/config.json", text_of("{%s}", doubted[_i].keys));
+    command_result result = run_command("loader plan m --max-memory cpu=1TiB");
+    ck_assert_msg(result.status == 0, "%s", result.err);
+    if (doubted[_i].warning)
+        assert_contains(result.err, doubted[_i].warning);
+    else
+        ck_assert_str_eq(result.err, "");
+}
+END_TEST
+
 START_TEST(more_than_a_dense_text_model_is_refused_by_name) {
     static const char *const cases[][2] = {
         {"\"moe\": {\"num_experts\": 8}", "it has experts"},
@@ -165,6 +204,7 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, a_configuration_is_described, 0, LDR_COUNT(described));
+    tcase_add_loop_test(tests, a_key_that_would_mislead_gets_a_warning, 0, LDR_COUNT(doubted));
     tcase_add_test(tests, more_than_a_dense_text_model_is_refused_by_name);
     tcase_add_loop_test(tests, an_hf_export_states_what_params_json_implies, 0,
                         LDR_COUNT(exported));

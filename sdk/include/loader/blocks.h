@@ -74,6 +74,11 @@ static const ldr_value ldr_attention_values[] = {
     {"rope_scaling",       "(_rope.rope_type ?? _rope.type ?? 'default') == 'default' ? null : _rope"},
     /* A trained length outside the scaling comes before the one inside it. */
     {"rope_scaling.original_max_position_embeddings", "rope_scaling ? $original_max_position_embeddings : null"},
+    {"_warning_rope",      "(_rope.full_attention ?? _rope.sliding_attention) == null ? null"
+                           " : 'rope parameters that are nested by layer type are ignored: transformers does"
+                           " not read them for this family either. State one set for all layers'"},
+    {"_warning_layers",    "length($per_layer_config) ? 'per_layer_config is ignored:"
+                           " this family does not take settings for single layers' : null"},
     {"_rotary_share",      "_rope.partial_rotary_factor ?? $partial_rotary_factor ?? 1"},
     {"rotary_dim",         "head_dim"},
     {"rotary_pairing",     "'halves'"},

@@ -119,7 +119,8 @@ typedef struct ldr_family {
 
     ldr_table uses; /* ldr_use */
     /* ldr_value: the model's description. With the blocks', it must give layers, hidden, heads,
-     * kv_heads, head_dim, ffn and vocab. Names that start with _ stay private. */
+     * kv_heads, head_dim, ffn and vocab. Names that start with _ stay private. Text in one that
+     * starts with _warning is shown as a warning. */
     ldr_table values;
     /* ldr_value: those that depend on `layer`. The host counts the key/value cache of a layer as
      * _cache_heads (else kv_heads) by _cache_width (else twice head_dim) for each token, up to
