@@ -350,6 +350,7 @@ START_TEST(a_checkpoint_may_have_the_live_models_names) {
     export_to("model", "layout=transformers", "live");
     export_to("live", "layout=raw", "saved");
     write_text("saved/config.json", read_file("model/config.json", NULL));
+    ldr_weights_free(raw);
     shaped(raw = load_on_host("saved", ""), "model.layers.0.mlp.experts.gate_up_proj",
            "[5, 16, 12]");
     assert_same_weights(load_on_host("model", "layout=hf"), load_on_host("saved", "layout=hf"));
