@@ -97,4 +97,6 @@ INLINED void store_low_bytes(uint8_t *out, vector lanes) {
 }
 
 #include "kernels/cpu/vector_steps.h"
+
+#include "kernels/cpu/nibble_tables.h"
 #endif

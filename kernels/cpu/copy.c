@@ -101,6 +101,10 @@ static bool decode_edge(const ldr_copy *tile, int64_t column, int64_t end) {
     return !ldr_copy_reference(&edge);
 }
 
+static bool by_tables(const ldr_steps *steps, const ldr_copy *tile) {
+    return steps->decode_by_tables && steps->decode_by_tables(tile);
+}
+
 /* For a tile that decodes in place. False if it is left to the reference. */
 static bool decode_tile(const ldr_steps *steps, const ldr_copy *tile) {
     const int64_t first = tile->decoding.transposed ? tile->decoding.output : tile->decoding.input;
@@ -109,7 +113,7 @@ static bool decode_tile(const ldr_steps *steps, const ldr_copy *tile) {
     if (!steps->decode || columns <= 0)
         return false;
     const ldr_copy body = ldr_copy_part(tile, 0, tile->rows, head, columns);
-    return steps->decode(&body) && decode_edge(tile, 0, head) &&
+    return (by_tables(steps, &body) || steps->decode(&body)) && decode_edge(tile, 0, head) &&
            decode_edge(tile, head + columns, tile->columns);
 }
 
@@ -134,6 +138,8 @@ static int64_t transposed_block(const ldr_steps *steps, const ldr_copy *copy) {
 static bool copy_tile(workspace *work, ldr_copy rest) {
     if (decodes_in_place(&rest))
         return decode_tile(work->steps, &rest);
+    if (decodes_to_results(&rest) && by_tables(work->steps, &rest))
+        return true;
     if (rest.decoding.codec && !decode_to_buffer(work, &rest))
         return false;
     const ldr_steps *steps = work->steps;

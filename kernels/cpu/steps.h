@@ -70,12 +70,16 @@ typedef struct ldr_steps {
      * LDR_DECODED_COLUMNS in the packed matrix. It also returns false if it has no code for how the
      * source lies. It may be NULL. */
     bool (*decode)(const ldr_copy *tile);
+    /* The same for any tile, but it has code only for the usual ones with 4-bit codes and 16-bit
+     * results, which it decodes faster. It may be NULL. */
+    bool (*decode_by_tables)(const ldr_copy *tile);
     const ldr_encoding_steps *encoding;
     /* memcpy past the cache, for at least a cache line. It may be NULL. */
     void (*move_long_run)(char *out, const char *in, int64_t bytes);
 } ldr_steps;
 
 extern const ldr_steps ldr_portable_steps, ldr_avx2_steps, ldr_avx512_steps;
+bool ldr_decode_by_tables(const ldr_copy *tile); /* needs AVX2 */
 
 /* The steps that this processor can run, from the fastest to the portable ones, and a NULL. */
 const ldr_steps *const *ldr_usable_steps(void);

@@ -204,28 +204,16 @@ INLINED floats inputs_at(ldr_codec codec, const ldr_scales *how, const input_row
     return (levels - (in->zeros ? in->zeros[group] : how->zero)) * in->scales[group];
 }
 
-/* A group of nibbles has only 16 values, which are worked out once. */
-INLINED floats group_values(ldr_codec codec, const uint8_t *cells, int64_t column, float zero,
-                            float scale, const float *table) {
-    if (ldr_field_width(codec) == 4)
-        return look_up(table, (vector)load_nibbles(codec, cells, column));
-    return (levels_along_inputs(codec, cells, column, NULL) - zero) * scale;
-}
-
 INLINED void decode_groups(ldr_codec codec, const ldr_scales *how, const input_row *in,
                            int64_t columns, sink *out) {
-    static const float numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const float *levels = how->levels ? how->levels : numbers;
     for (int64_t column = 0, group = 0, end = -in->skipped; column < columns; group++) {
         const float scale = in->scales[group], zero = in->zeros ? in->zeros[group] : how->zero;
-        float table[16];
-        LDR_UNROLLED
-        for (int64_t i = 0; i < 16; i += FLOATS)
-            store(table + i, (vector)((load_singles(levels + i) - zero) * scale));
         end = end + how->group_inputs < columns ? end + how->group_inputs : columns;
         do {
-            put(out, column, group_values(codec, in->cells, column, zero, scale, table),
-                group_values(codec, in->cells, column + FLOATS, zero, scale, table));
+            const floats first = levels_along_inputs(codec, in->cells, column, how->levels);
+            const floats second =
+                levels_along_inputs(codec, in->cells, column + FLOATS, how->levels);
+            put(out, column, (first - zero) * scale, (second - zero) * scale);
             column += PAIR;
         } while (column < end);
     }

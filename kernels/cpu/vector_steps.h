@@ -268,4 +268,5 @@ NOT_INLINED void move_long_run(char *out, const char *in, int64_t bytes) {
 #include "kernels/cpu/vector_decode.h"
 #include "kernels/cpu/vector_encode.h"
 
-const ldr_steps STEPS = {accumulate, cast, transpose, finish, decode, &encoding, move_long_run};
+const ldr_steps STEPS = {accumulate,           cast,      transpose,    finish, decode,
+                         ldr_decode_by_tables, &encoding, move_long_run};

@@ -143,6 +143,53 @@ START_TEST(vector_decoding_matches_the_reference) {
 }
 END_TEST
 
+/* Random copies are seldom as regular as the tables need. */
+START_TEST(decoding_by_tables_matches_the_reference) {
+    enum { OUTPUTS = 384, INPUTS = 320, GRID = OUTPUTS * INPUTS / 32 };
+    static const ldr_codec codecs[] = {LDR_CODEC_NIBBLES, LDR_CODEC_NIBBLES_HIGH_FIRST,
+                                       LDR_CODEC_WORDS_4, LDR_CODEC_AWQ};
+    static const uint32_t group_sizes[] = {32, 64, 96, INT32_MAX};
+    static uint8_t cells[OUTPUTS * INPUTS / 2];
+    static float grid[GRID], zeros[GRID], levels[16];
+    const ldr_codec codec = codecs[_i % 4];
+    const ldr_cell cell = ldr_cell_of(codec);
+    const bool in_words = cell.bytes == 4;
+    uint64_t seed = (uint64_t)_i;
+    fill_with_floats(&seed, cells, sizeof cells, 1);
+    fill_with_floats(&seed, levels, sizeof levels, 0);
+    for (int i = 0; i < GRID; i++) { /* some repeat, and some share an exponent or its low bits */
+        grid[i] = ldexpf((float)random_between(&seed, -3, 3), (int)random_between(&seed, -20, 0));
+        zeros[i] = (float)random_between(&seed, 7, 8);
+    }
+    if (random_next(&seed) % 4 == 0)
+        grid[random_next(&seed) % OUTPUTS] = random_next(&seed) % 2 ? NAN : 3e4F;
+    const ldr_scales how = {.scales = grid,
+                            .zeros = random_next(&seed) % 2 ? zeros : NULL,
+                            .zero = (float)(random_next(&seed) % 2 * 8),
+                            .levels = !in_words && random_next(&seed) % 2 ? levels : NULL,
+                            .block_outputs = 1,
+                            .group_inputs = group_sizes[_i / 4 % 4],
+                            .block_stride = in_words ? 1 : INPUTS / 32,
+                            .group_stride = in_words ? OUTPUTS : 1};
+    const ldr_copy whole = {
+        .source = cells,
+        .rows = OUTPUTS,
+        .columns = INPUTS,
+        .source_strides = in_words ? (ldr_strides){4, (OUTPUTS >> cell.output_shift) * 4}
+                                   : (ldr_strides){INPUTS / 2, 1},
+        .source_type = LDR_ELEMENT_BITS8,
+        .destination_type = _i / 16 % 2 ? LDR_ELEMENT_F16 : LDR_ELEMENT_BF16,
+        .decoding = {.scales = &how, .codec = (uint8_t)codec, .output_step = 1, .input_step = 1}};
+    for (int round = 0; round < 6; round++) {
+        int64_t row = 4 * random_between(&seed, 0, 3), column = 32 * random_between(&seed, 0, 3);
+        ldr_copy part = ldr_copy_part(&whole, row, OUTPUTS - 64, column, INPUTS - column);
+        part.destination_strides =
+            round == 0 ? (ldr_strides){1, part.rows} : (ldr_strides){INPUTS + round % 2, 1};
+        compare_with_reference(part, round == 4 ? 2 : 0, text_of("round %d", round));
+    }
+}
+END_TEST
+
 /* ---- Encoding ---- */
 
 enum { WIDTH = 3 * LDR_FP8_BLOCK, COUNT = LDR_FP8_BLOCK * WIDTH };
@@ -227,6 +274,7 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, ggml_blocks_follow_their_formulas, LDR_CODEC_Q8_0, LDR_CODEC_COUNT);
     tcase_add_test(tests, small_floats_have_their_values);
     tcase_add_loop_test(tests, vector_decoding_matches_the_reference, 1, LDR_CODEC_COUNT);
+    tcase_add_loop_test(tests, decoding_by_tables_matches_the_reference, 0, 64);
     tcase_add_test(tests, q8_0_rounds_ties_away_from_zero);
     tcase_add_test(tests, q4_0_takes_the_first_of_the_largest);
     tcase_add_test(tests, fp8_rounds_to_the_nearest_even_code);
