@@ -1,11 +1,13 @@
 """The recorder, against the same engine code on the tensors that safetensors reads."""
 
 import copy
+import json
 import random
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -68,6 +70,7 @@ LAZY = {
     "e.x.T[:6] = w['stack'].transpose(1, 2).reshape(32, 6)[8:16].T": 3,
     "e.x[:6] = w['stack'].transpose(1, 2).contiguous()[1].T": 0.75,
     "e.x[:6] = w['stack'].unbind()[2]": 0.75,
+    "e.x[np.int64(1)] = w['a'][np.int64(2)]": 0.125,
     "e.x.copy_(w['a'][3])": 0.125,
     "e.wide[:4] = w['a'][:4]": 0.5,
     "e.bytes[:4] = w['fp8'].view(torch.uint8)[:4]": 0.25,
@@ -91,6 +94,7 @@ COMPUTING = [
     "e.x.copy_(w['a'].T.contiguous().as_strided((8, 8), (1, 7)))",
     "e.x.copy_(w['a'].T.contiguous().view(-1).view(8, 8))",
     "e.x.copy_(copy.deepcopy(w['a']))",
+    "e.x.data.as_subclass(Doubling).copy_(w['a']); e.y.data.as_subclass(Doubling)[1:] = w['b'][1:]",
     # It changes a weight: views follow, and clones and earlier copies do not.
     "v = w['a'].T; w['a'].mul_(2); e.x.copy_(v)",
     "c = w['a'].clone(); w['a'][0] = 1; e.x.copy_(c); e.y.copy_(w['a'])",
@@ -119,6 +123,7 @@ USING_A_PARAMETER = [
     "e.x.copy_(w['a']); e.y.copy_(e.x.T.reshape(-1).view(8, 8))",
     "e.x.copy_(w['a']); e.y.copy_(torch.tensor(e.x.tolist()))",
     "e.wide.copy_(w['a']); e.y.copy_(torch.tensor(e.wide.numpy().copy()))",
+    "e.x.copy_(w['a']); e.x.data_ptr(); e.y.copy_(torch.from_dlpack(torch.to_dlpack(e.x[1:]))[0])",
     "e.x.copy_(w['a']); e.x.data = torch.zeros_like(e.x)",
     "i = torch.zeros((), dtype=torch.int32); i.copy_(w['integers'][0, 3]); e.x[i:] = w['a'][3:]",
     "t = torch.empty(8, 8); t.copy_(w['a']); e.x.copy_(t); del t",
@@ -130,9 +135,20 @@ USING_A_PARAMETER = [
 ]
 
 
+class Doubling(torch.Tensor):
+    """Changes what is copied into it, as a tensor that quantises would."""
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        if function in (torch.Tensor.copy_, torch.Tensor.__setitem__):
+            args = *args[:-1], args[-1] * 2
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs or {})
+
+
 def engine_code(text):
     return lambda engine, weights: exec(
-        text, {"e": engine, "w": weights, **globals(), "copy": copy}
+        text, {"e": engine, "w": weights, **globals(), "copy": copy, "np": np}
     )
 
 
@@ -260,6 +276,37 @@ def test_what_nothing_filled_is_named(checkpoint):
     assert gaps == [("x", 64, False), ("y", 32, True)]
     padded = "e.tied[:5] = w['a'][:5]; e.x[5:].fill_(0); e.y[::2] = w['a'][:4]; e.y[1::2] = 0"
     assert record(f"{padded}; e.wide.copy_(w['a'] + 1); e.bytes.data = e.bytes + 1") == []
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "torch.nn.init.constant_(e.wide, 1)",
+        "torch.nn.init.normal_(e.wide[:3])",
+        "torch.nn.init.uniform_(e.wide[2:])",
+        "torch.nn.init.kaiming_uniform_(e.wide)",
+        "torch.ops.aten.copy_.default(e.wide[1], w['a'][0] * 2)",
+        "e.wide[np.int64(3)] = w['a'][0]",
+        "e.wide[np.int32(3), 2:] = 1",
+    ],
+)
+def test_what_counts_as_filled_is_what_changed(code, checkpoint):
+    engine = make_engine()
+    with Recorder(engine, strict=False) as recorder:
+        engine_code(code)(engine, dict(recorder.stand_ins(checkpoint)))
+    written = {gap.name: gap.written for gap in recorder.gaps}.get("wide", engine.wide.nbytes)
+    assert written == engine.wide[engine.wide != 7].nbytes
+
+
+def test_a_decoded_weight_is_rounded_to_its_own_dtype_before_a_cast(tmp_path):
+    values, scale = torch.randn(SIDE, SIDE).to(torch.float8_e4m3fn), torch.tensor([[0.3]])
+    save_file({"a.weight": values, "a.weight_scale_inv": scale}, tmp_path / "model.safetensors")
+    method = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config = {"torch_dtype": "bfloat16", "quantization_config": method}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with Recorder(engine := make_engine(), strict=False) as recorder:
+        engine.wide.copy_(dict(recorder.stand_ins(tmp_path, dequantize=True))["a.weight"])
+    assert_same_bits(engine.wide, (values.float() * scale).bfloat16().float())
 
 
 def test_a_restart_through_the_server_reads_no_weights(checkpoint, loader_binary, tmp_path):

@@ -33,7 +33,9 @@ class Stored:
         self.info: Report = json.loads(report)
         self.entries = [Entry(*row) for row in rows]
         #: Its values are computed, so a cast would skip their rounding to the entry's dtype.
-        self.computed = bool(settings.get("lora")) or settings.get("dtype") not in (None, "auto")
+        self.computed = bool(
+            settings["lora"] or settings["dequantize"] or settings["dtype"] != "auto"
+        )
         self.bytes_read: int = self.info.get("bytes_read", 0)
         emit_warnings(self.info.get("warnings", ()))
 

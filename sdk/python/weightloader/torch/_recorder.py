@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from numbers import Integral
 from types import EllipsisType, NoneType, TracebackType
 from typing import Any
 
@@ -40,7 +41,7 @@ _NUMBERS = frozenset([int])
 _COPY, _GET_ITEM, _SET_ITEM = Tensor.copy_, Tensor.__getitem__, Tensor.__setitem__
 _SET_DATA = Tensor.data.__set__
 # These write every element of their first argument, and read none.
-_OVERWRITES = {"copy_", "fill_", "zero_", "constant_", "normal_", "uniform_"}
+_OVERWRITES = {"copy_", "fill_", "zero_", "constant_", "normal_", "uniform_", "kaiming_uniform_"}
 
 
 def _is_basic(index: object) -> bool:
@@ -49,7 +50,9 @@ def _is_basic(index: object) -> bool:
         return all(map(_is_basic, index))
     if type(index) is slice:
         return not any(isinstance(end, Tensor) for end in (index.start, index.stop, index.step))
-    return type(index) in (int, NoneType, EllipsisType)
+    if type(index) in (int, NoneType, EllipsisType):
+        return True
+    return type(index) is not bool and isinstance(index, Integral)
 
 
 def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
@@ -63,10 +66,20 @@ def _tensors_in(values: Iterable[object]) -> Iterator[Tensor]:
             yield from _tensors_in((value.start, value.stop, value.step))
 
 
+def _is_ordinary(tensor: Tensor) -> bool:
+    """False for a subclass that may give operations another meaning."""
+    kind = type(tensor)
+    if kind is Tensor:
+        return True
+    hook = getattr(kind.__torch_function__, "__func__", kind.__torch_function__)
+    usual = Tensor.__torch_function__.__func__, torch.nn.Parameter.__torch_function__
+    return hook in usual and kind.__torch_dispatch__ is Tensor.__torch_dispatch__
+
+
 def _is_reachable(tensor: Tensor) -> bool:
     """Whether the library can write it, with the result that PyTorch's copy_ would have."""
     return bool(
-        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        _is_ordinary(tensor)
         and (tensor.is_cpu or (tensor.is_cuda and torch.version.hip is None))
         and tensor.layout is torch.strided
         and not (tensor.requires_grad and torch.is_grad_enabled())
@@ -96,7 +109,7 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
             return args[0]
         elif function is _SET_ITEM and _is_basic(args[1]):
             into = args[0][args[1]]
-            if self._note(into, args[2]):
+            if _is_ordinary(args[0]) and self._note(into, args[2]):
                 return None
             self.before("copy_", (into, args[2]), kwargs)
         elif function is not _GET_ITEM or not (type(args[1]) is int or _is_basic(args[1])):
@@ -107,12 +120,14 @@ class _Watch(TorchFunctionMode):  # type: ignore[misc]
 
     def before(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         """Runs the notes that an operation depends on, and counts what it is about to write."""
-        overwritten = args[0] if args and name in _OVERWRITES else None
+        name = name.partition(".")[0]  # an operator's overload
+        first = args[0] if args else kwargs.get("tensor")  # as torch.nn.init passes it
+        overwritten = first if name in _OVERWRITES else None
         if self.notes.pending:
             for tensor in _tensors_in((*args, *kwargs.values())):
                 self.notes.run_before_use(tensor, only_its_elements=tensor is overwritten)
         if name == "__setitem__" or name.startswith(("index_put_", "index_copy_", "scatter_")):
-            overwritten = args[0]  # which of its elements is not worked out
+            overwritten = first  # which of its elements is not worked out
         for tensor in _tensors_in((overwritten, kwargs.get("out"))):
             self.coverage.add_tensor(tensor)
 
