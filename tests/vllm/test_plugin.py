@@ -21,7 +21,7 @@ FILES = {
     "shards": (variants.sharded, "qwen3_moe"),
     "pickle": (variants.pickled, "qwen3"),
 }
-# label: (family, the stored tensor that is dropped, the parameter that the error names)
+# label: (family or packing, the tensors that are dropped, the parameter that the error names)
 MISSING = {
     "norm": ("qwen2", "model.norm.weight", "model.norm.weight"),
     "matrix": ("qwen2", "model.layers.1.mlp.down_proj.weight", "layers.1.mlp.down_proj.weight"),
@@ -29,6 +29,10 @@ MISSING = {
     "bias": ("qwen2", "model.layers.0.self_attn.k_proj.bias", "0.self_attn.qkv_proj.bias"),
     "expert": ("qwen3_moe", "model.layers.1.mlp.experts.3.down_proj.weight", "w2_weight"),
     "head": ("qwen2", "lm_head.weight", "lm_head.weight"),
+    "packed bias": ("gptq", "model.layers.0.self_attn.k_proj.bias", "0.self_attn.qkv_proj.bias"),
+    "all packed biases": ("gptq", "*.bias", "0.self_attn.qkv_proj.bias"),
+    "all scales": ("gptq", "*.scales", "0.self_attn.qkv_proj.scales"),
+    "all int8 scales": ("compressed-tensors", "*.weight_scale", "qkv_proj.weight_scale"),
 }
 WRONG_OPTIONS = {
     "thread": "thread",
@@ -108,7 +112,7 @@ def lacking(stock, label):
 
 
 @needs(lambda stock, label: [ours(lacking(stock, label))])
-@pytest.mark.parametrize("label", in_ci(MISSING, ["last part"]))
+@pytest.mark.parametrize("label", in_ci(MISSING, ["last part", "all scales"]))
 def test_a_missing_weight_is_named(label, results):
     error = error_of(*results)
     assert "ModelError: nothing filled" in error and MISSING[label][2] in error

@@ -47,6 +47,20 @@ def test_weights_come_from_a_url(scheme, results):
     assert found == expected
 
 
+def stored_head_jobs(stock, equal):
+    model, job = stock.once(variants.tied_with_head, equal), {"processed": True}
+    bare = job | {"model": stock.once(variants.without_weights, model)}
+    return [job | {"model": model}, ours(bare, url=model)]
+
+
+@needs(stored_head_jobs)
+@pytest.mark.parametrize("equal", in_ci([False, True], [False]))
+def test_a_head_at_the_url_overrules_a_configuration_that_ties_it(equal, results):
+    (expected,), (found,) = map(parameters, results)
+    assert ("lm_head.weight" in expected) != equal
+    assert found == expected
+
+
 def url_reload_jobs(stock, weights_path):
     first, second = stock.model("mixtral"), stock.once(variants.reseeded, "mixtral")
     path = {"none": None, "folder": second, "url": stock.http_url(second)}[weights_path]

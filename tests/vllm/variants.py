@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from fnmatch import fnmatchcase
 
 import families
 import peft
@@ -45,12 +46,23 @@ def without_weights(model, folder):
     return folder
 
 
-def without(family, name, folder):
-    def drop(tensors):
-        del tensors[name]
-        return tensors
+def without(kind, pattern, folder):
+    """A family or a packing, less the tensors whose names match."""
 
-    return rewrite(families.write(family, folder), drop)
+    def drop(tensors):
+        return {name: item for name, item in tensors.items() if not fnmatchcase(name, pattern)}
+
+    return rewrite((packed if kind in PACKINGS else families.write)(kind, folder), drop)
+
+
+def tied_with_head(equal, folder):
+    """Its configuration says that the head is tied, and it stores one all the same."""
+
+    def set_head(tensors):
+        embedding = tensors["model.embed_tokens.weight"]
+        return tensors | {"lm_head.weight": embedding.clone() if equal else embedding + 1}
+
+    return rewrite(families.write("qwen2", folder), set_head, tie_word_embeddings=True)
 
 
 def eagle(folder):

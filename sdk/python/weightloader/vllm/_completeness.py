@@ -12,6 +12,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 
 from ..torch._coverage import Gap, unfilled_error
 
+_WEIGHT_SCALES = ("scales", "weight_scale", "weight_scale_inv")
+
 
 class ZeroedMemory(TorchFunctionMode):  # type: ignore[misc]
     """Notes the memory that starts as zeros while a model is built. Padding does."""
@@ -43,12 +45,24 @@ def _pads_experts(module: torch.nn.Module) -> bool:
     )
 
 
+def _matrix_of(module: torch.nn.Module) -> torch.Tensor:
+    return max(module.parameters(recurse=False), key=lambda item: item.nbytes)
+
+
 def _is_quantisation_detail(module: torch.nn.Module, parameter: torch.Tensor) -> bool:
     """Scales, zero points and indices, as opposed to the packed matrix."""
     method = getattr(module, "quant_method", None)
     if method is None or "Unquantized" in type(method).__name__:
         return False
-    return bool(parameter.nbytes < max(item.nbytes for item in module.parameters(recurse=False)))
+    bias = getattr(module, "bias", None)
+    return parameter is not bias and bool(parameter.nbytes < _matrix_of(module).nbytes)
+
+
+def _scales_packed_matrix(module: torch.nn.Module, name: str) -> bool:
+    """A matrix that is still in floats gets its scales after the load."""
+    matrix = _matrix_of(module)
+    packed = matrix.itemsize == 1 or not matrix.is_floating_point()
+    return packed and name.endswith(_WEIGHT_SCALES)
 
 
 def _is_intended(
@@ -62,7 +76,8 @@ def _is_intended(
         return True
     detail = _is_quantisation_detail(module, parameter)
     if gap.written == 0:
-        return claimed or (detail and not kind_is_stored)
+        unused = detail and not kind_is_stored and not _scales_packed_matrix(module, gap.name)
+        return claimed or unused
     if hasattr(module, "moe_config"):
         return gap.even and (detail or _pads_experts(module) or parameter.ndim < 2)
     # A matrix that was joined before it was quantised has one scale for all its parts.

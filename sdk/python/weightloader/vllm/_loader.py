@@ -14,6 +14,7 @@ from vllm.model_executor.model_loader import BaseModelLoader, DefaultModelLoader
 
 from .._errors import UsageError
 from .._options import Options
+from .._stored import list_tensors
 from ..torch import Recorder, iter_tensors
 from ._completeness import ZeroedMemory, comes_from_main_model, require_filled
 
@@ -66,8 +67,22 @@ class WeightLoader(BaseModelLoader):  # type: ignore[misc]
             self._options.pop("lora", None)
             if model_config.model != speculative.target_model_config.model:
                 self._url = None
+        if self._url and model_config.runner_type != "draft":
+            self._untie_stored_head(model_config)
         with self._zeroed:
             return super().create_model(vllm_config, model_config, *args, **kwargs)
+
+    def _untie_stored_head(self, model_config: Any) -> None:
+        """vLLM lets a stored head overrule `tie_word_embeddings`, but looks for one only in its
+        model argument. After the load it ties the two again if they are equal."""
+        config = model_config.hf_config
+        if not getattr(config, "tie_word_embeddings", False):
+            return
+        if any(
+            name.endswith("lm_head.weight") for name in list_tensors(self._url, **self._options)
+        ):
+            config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+            model_config.word_embeddings_untied_by_checkpoint = True
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
         with Recorder(model, optional=self._optional, strict=False) as recorder:
