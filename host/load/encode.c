@@ -90,12 +90,7 @@ static ldr_status copy_to_gpu(encoder *self, const ldr_request *request, const v
                              part.bytes, &source, error);
     ldr_transfer transfer = {.source = source,
                              .target_offset = part.target_offset,
-                             .copy = {.rows = (int64_t)part.bytes,
-                                      .columns = 1,
-                                      .source_strides = {1, 1},
-                                      .destination_strides = {1, 1},
-                                      .source_type = LDR_ELEMENT_BITS8,
-                                      .destination_type = LDR_ELEMENT_BITS8}};
+                             .copy = ldr_copy_of_bytes(part.bytes)};
     if (status == LDR_OK)
         status = LDR_PUSH(&transfers, transfer)
                      ? ldr_pipeline_run(self->fill->pipeline, &transfers, &target, 1, NULL, error)

@@ -110,16 +110,11 @@ static ldr_status halve_to_fit(const waves *all, ldr_transfers *transfers, size_
         ldr_transfer whole = transfers->items[index];
         if (whole.copy.rows < whole.copy.columns)
             whole = ldr_transfer_swapped(&whole);
-        int64_t rows = whole.copy.rows, columns = whole.copy.columns, half = rows / 2;
-        if (half == 0)
+        if (whole.copy.rows < 2)
             return ldr_fail(error, LDR_ERROR_MODEL,
                             "an adapter of rank %" PRId64 " is too large to merge on a GPU",
                             whole.copy.update.rank);
-        if (half > HALVING_MULTIPLE)
-            half -= half % HALVING_MULTIPLE;
-        transfers->items[index] = ldr_transfer_slice(&whole, 0, half, 0, columns);
-        if (!LDR_PUSH(transfers, ldr_transfer_slice(&whole, half, rows - half, 0, columns)))
-            return ldr_out_of_memory(error);
+        LDR_TRY(ldr_transfers_halve(transfers, index, &whole, HALVING_MULTIPLE, error));
     }
     return LDR_OK;
 }
@@ -199,15 +194,9 @@ typedef struct sender {
 
 static ldr_status send_slot(sender *out, ldr_error *error) {
     ldr_pipeline *pipeline = out->pipeline;
-    ldr_upload upload = {.copy = {.source = ldr_slot_at(pipeline, out->slot),
-                                  .destination = (char *)out->block->data + out->sent,
-                                  .rows = (int64_t)out->filled,
-                                  .columns = 1,
-                                  .source_strides = {1, 1},
-                                  .destination_strides = {1, 1},
-                                  .source_type = LDR_ELEMENT_BITS8,
-                                  .destination_type = LDR_ELEMENT_BITS8},
-                         .device = out->block->device};
+    ldr_upload upload = {.copy = ldr_copy_of_bytes(out->filled), .device = out->block->device};
+    upload.copy.source = ldr_slot_at(pipeline, out->slot);
+    upload.copy.destination = (char *)out->block->data + out->sent;
     if (out->filled > 0)
         LDR_TRY(ldr_uploader_submit(pipeline->uploader, out->slot, &upload, 1, error));
     out->sent += out->filled;

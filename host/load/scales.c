@@ -41,16 +41,11 @@ static ldr_status halve_to_fit(ldr_transfers *transfers, size_t index, uint64_t 
             return LDR_OK;
         if (whole.copy.decoding.transposed)
             whole = ldr_transfer_swapped(&whole);
-        int64_t rows = whole.copy.rows, columns = whole.copy.columns, half = rows / 2;
-        if (half == 0)
+        if (whole.copy.rows < 2)
             return ldr_fail(error, LDR_ERROR_MODEL,
                             "the rows of %s have too many %s scales to decode", whole.packed->name,
                             whole.packed->encoding);
-        if (half > HALVING_MULTIPLE)
-            half -= half % HALVING_MULTIPLE;
-        transfers->items[index] = ldr_transfer_slice(&whole, 0, half, 0, columns);
-        if (!LDR_PUSH(transfers, ldr_transfer_slice(&whole, half, rows - half, 0, columns)))
-            return ldr_out_of_memory(error);
+        LDR_TRY(ldr_transfers_halve(transfers, index, &whole, HALVING_MULTIPLE, error));
     }
 }
 

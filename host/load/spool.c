@@ -44,12 +44,7 @@ static ldr_status fetch_bands(void *context, const ldr_band *bands, size_t count
         ldr_target target = {.data = band->data, .bytes = band->bytes, .device = LDR_HOST};
         ldr_transfer bytes = {.source = self->range->origin,
                               .source_offset = self->range->begin + band->offset,
-                              .copy = {.rows = (int64_t)band->bytes,
-                                       .columns = 1,
-                                       .source_strides = {1, 1},
-                                       .destination_strides = {1, 1},
-                                       .source_type = LDR_ELEMENT_BITS8,
-                                       .destination_type = LDR_ELEMENT_BITS8}};
+                              .copy = ldr_copy_of_bytes(band->bytes)};
         ldr_transfers transfers = {0};
         status = LDR_PUSH(&transfers, bytes) ? ldr_pipeline_run(self->pipeline, &transfers, &target,
                                                                 1, &self->progress, error)

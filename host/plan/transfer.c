@@ -29,3 +29,23 @@ ldr_transfer ldr_transfer_swapped(const ldr_transfer *transfer) {
     swapped.copy = ldr_copy_swapped(&transfer->copy);
     return swapped;
 }
+
+ldr_status ldr_transfers_halve(ldr_transfers *transfers, size_t index, const ldr_transfer *whole,
+                               int64_t multiple, ldr_error *error) {
+    int64_t rows = whole->copy.rows, columns = whole->copy.columns, half = rows / 2;
+    if (half > multiple)
+        half -= half % multiple;
+    transfers->items[index] = ldr_transfer_slice(whole, 0, half, 0, columns);
+    return LDR_PUSH(transfers, ldr_transfer_slice(whole, half, rows - half, 0, columns))
+               ? LDR_OK
+               : ldr_out_of_memory(error);
+}
+
+ldr_copy ldr_copy_of_bytes(uint64_t bytes) {
+    return (ldr_copy){.rows = (int64_t)bytes,
+                      .columns = 1,
+                      .source_strides = {1, 1},
+                      .destination_strides = {1, 1},
+                      .source_type = LDR_ELEMENT_BITS8,
+                      .destination_type = LDR_ELEMENT_BITS8};
+}

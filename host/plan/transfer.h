@@ -25,5 +25,12 @@ ldr_transfer ldr_transfer_slice(const ldr_transfer *transfer, int64_t row, int64
                                 int64_t column, int64_t columns);
 /* The same transfer with its rows and columns exchanged. */
 ldr_transfer ldr_transfer_swapped(const ldr_transfer *transfer);
+/* Replaces the item at `index`, which is `whole` either way round, with the first half of its rows,
+ * and appends the rest. A half of more than `multiple` rows is rounded down to a multiple of it.
+ * `whole` has two rows or more, and lies outside the list. */
+ldr_status ldr_transfers_halve(ldr_transfers *transfers, size_t index, const ldr_transfer *whole,
+                               int64_t multiple, ldr_error *error);
+/* The copy of a run of bytes, with NULL pointers. */
+ldr_copy ldr_copy_of_bytes(uint64_t bytes);
 
 #endif
