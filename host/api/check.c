@@ -73,6 +73,10 @@ static ldr_status run_step(const struct step *step, family_check *check, ldr_err
             check->doubt = example.doubt;
         if (status != LDR_OK && change)
             ldr_error_prepend(why, "when %s: ", change);
+        if (status == LDR_ERROR_MODEL && change && !check->tables.example &&
+            !check->tables.family->variant)
+            ldr_error_append(why, ". The check invented that setting. If no model has it, give the "
+                                  "family an .example");
         ldr_example_free(&example);
     }
     if (status == LDR_OK)

@@ -22,6 +22,7 @@ static const struct {
 typedef struct term {
     enum { KEY, STORED, VALUE } kind;
     char name[LDR_MAX_NAME_BYTES];
+    const char *start;
     const char *after; /* the operator that follows it */
 } term;
 
@@ -45,6 +46,7 @@ static bool next_term(const char **cursor, term *found) {
     if (!at || !*at)
         return false;
     found->kind = *at == '$' ? KEY : VALUE;
+    found->start = at;
     /* An invented configuration has no text_config, so $.key is $key. */
     const char *start = at + strspn(at, "$."), *end = start;
     while (isalnum((unsigned char)*end) || *end == '_' || *end == '.')
@@ -144,11 +146,37 @@ static void add_example(inventor *invent, const term *found, json_t *value, cons
     json_decref(example);
 }
 
-static void vary_condition(inventor *invent, const char *expression) {
-    for (term found; next_term(&expression, &found);) {
+typedef enum usage { AS_CONDITION, AS_NUMBER, AS_LIST } usage;
+
+static bool follows(const char *expression, const char *end, const char *text) {
+    return (size_t)(end - expression) >= strlen(text) && ldr_starts_with(end - strlen(text), text);
+}
+
+/* What the operators around a term take it for. `whole` is that of the expression. */
+static usage usage_of(const char *expression, const term *found, usage whole) {
+    static const char *const numeric[] = {"<", ">", "<=",  ">=",  "+",   "-",    "*",    "/",
+                                          "%", ",", "min", "max", "log", "sqrt", "ceil", "floor"};
+    const char *end = found->start, *operand = found->after + strspn(found->after, "=!? ");
+    while (end > expression && strchr(" (", end[-1]))
+        end--;
+    if (follows(expression, end, "find") || follows(expression, end, "length"))
+        return AS_LIST;
+    for (size_t i = 0; i < LDR_COUNT(numeric); i++)
+        if (follows(expression, end, numeric[i]))
+            return AS_NUMBER;
+    if (*operand && strchr("<>+-*/%0123456789", *operand))
+        return AS_NUMBER;
+    bool is_result = !*found->after || *found->after == ':' || ldr_starts_with(found->after, "??");
+    return is_result ? whole : AS_CONDITION;
+}
+
+static void vary_expression(inventor *invent, const char *expression, usage whole) {
+    const char *cursor = expression;
+    for (term found; next_term(&cursor, &found);) {
         const char *operand = found.after + strspn(found.after, "=!? ");
+        usage used = usage_of(expression, &found, whole);
         if (found.kind == VALUE) {
-            vary_condition(invent, follow(invent, &found));
+            vary_expression(invent, follow(invent, &found), used);
         } else if (is_stated(invent->first, &found)) {
             continue;
         } else if (found.kind == STORED) {
@@ -157,8 +185,10 @@ static void vary_condition(inventor *invent, const char *expression) {
             ldr_error text;
             ldr_error_set(&text, LDR_OK, "is %.*s", (int)strcspn(operand + 1, "'"), operand + 1);
             add_example(invent, &found, json_string(text.message + strlen("is ")), text.message);
-        } else if (*operand && strchr("<>+-*/%0123456789", *operand)) {
+        } else if (used == AS_NUMBER) {
             add_example(invent, &found, json_integer(2), "is 2");
+        } else if (used == AS_LIST) {
+            add_example(invent, &found, json_pack("[i]", 1), "is [1]");
         } else {
             add_example(invent, &found, json_true(), "is true");
             add_example(invent, &found, json_false(), "is false");
@@ -205,11 +235,11 @@ ldr_status ldr_examples_of(const ldr_tables *tables, json_t **examples, ldr_erro
     invent.failed = !invent.first || !invent.visited;
     if (!invent.failed) {
         supply_sizes(&invent);
-        vary_condition(&invent, "tied");
+        vary_expression(&invent, "tied", AS_CONDITION);
         for (uint32_t i = 0; i < tables->rows.count; i++)
-            vary_condition(&invent, LDR_ROWS(ldr_weight_row, tables->rows)[i].when);
+            vary_expression(&invent, LDR_ROWS(ldr_weight_row, tables->rows)[i].when, AS_CONDITION);
         for (uint32_t i = 0; i < tables->modules.count; i++)
-            vary_condition(&invent, LDR_ROWS(ldr_module, tables->modules)[i].when);
+            vary_expression(&invent, LDR_ROWS(ldr_module, tables->modules)[i].when, AS_CONDITION);
     }
     ldr_arena_free(&arena);
     if (invent.failed)

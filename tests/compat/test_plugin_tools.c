@@ -160,6 +160,21 @@ START_TEST(a_model_is_generated_from_tables_of_other_styles) {
 }
 END_TEST
 
+static const char *const conditions[] = {
+    "layer >= $first",         "layer < min($last, 3)", "find($layers, layer) != null",
+    "layer < length($layers)", "layer >= _first",
+};
+
+START_TEST(a_key_of_a_condition_is_given_a_value_of_its_kind) {
+    build_plugin(TODAYS, text_of("s/.as = \"ffn_norm\"/&, .when = \"%s\"/\n"
+                                 "s/{\"_ffn_bias/{\"_first\", \"$start ?? $first\"}, &/",
+                                 conditions[_i]));
+    command_result result = run_command("loader plugins check ./acme.so");
+    ck_assert_msg(result.status == 0, "%s", result.err);
+    ck_assert_ptr_null(strstr(result.out, "not judged"));
+}
+END_TEST
+
 static const struct {
     const char *edit, *check, *words;
     int template;
@@ -167,6 +182,8 @@ static const struct {
     {"s/\"$mlp_bias\"/\"mlp_bias\"/", "shapes", "unknown name", TODAYS},
     {"s/\"ffn_norm\"/\"attn_norm\"/", "shapes", "two weights have the role attn_norm", TODAYS},
     {"s/.mlp\"}/.mlp\", .rename = \"up_proj\"}/", "interface", "pairs old=new", TODAYS},
+    {"s/\"$mlp_bias\"/\"$moe ? refuse('it has experts') : false\"/", "shapes",
+     "give the family an .example", TODAYS},
     {"s/.base_prefix.*/.base = families,/", "interface", "its own base", TODAYS},
     {"s/.base_prefix.*/.flags = 64,/", "interface", "needs a newer loader", TODAYS},
     {"s/^#define LINEAR.*/#define LINEAR 0/", "shapes", "layers.0.attn.qkv.weight has the shape",
@@ -257,6 +274,8 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, gate_and_up_the_other_way_round_is_a_warning);
     tcase_add_test(tests, what_was_not_looked_at_is_listed);
     tcase_add_test(tests, a_model_is_generated_from_tables_of_other_styles);
+    tcase_add_loop_test(tests, a_key_of_a_condition_is_given_a_value_of_its_kind, 0,
+                        LDR_COUNT(conditions));
     tcase_add_loop_test(tests, a_fault_is_named, 0, LDR_COUNT(faults));
     tcase_add_loop_test(tests, unmatched_names_are_listed_on_both_sides, 0, 2);
     tcase_add_test(tests, what_is_not_the_plugins_fault_is_an_error);
