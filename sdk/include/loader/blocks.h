@@ -186,6 +186,7 @@ static const ldr_value ldr_stacked_expert_layouts[] = {
 static const ldr_family_block ldr_stacked_experts = {
     "experts", "Experts", LDR_TABLE(ldr_stacked_expert_weights), LDR_TABLE(ldr_expert_values),
     .indices = LDR_TABLE(ldr_expert_indices), .layouts = LDR_TABLE(ldr_stacked_expert_layouts)};
+#undef LDR_EXPERT_WEIGHTS
 
 /* ---- The usual decoder, as a base for families that differ little ---- */
 
