@@ -64,8 +64,25 @@ START_TEST(a_rank_is_sent_only_its_part_of_the_experts) {
 }
 END_TEST
 
+/* As gpt-oss is published, with the columns of gate and up alternating. */
+START_TEST(alternating_columns_are_sent_once) {
+    const char *what = "layout=fused tp=2 rank=1";
+    simulate_gpus("256MiB");
+    ck_assert_int_eq(run_command("mv model plain && loader export plain --layout turned.hjson "
+                                 "--out model")
+                         .status,
+                     0);
+    ldr_weights *weights = load_as_planned(what, "");
+    check_weights(weights, what);
+    int64_t kept = ldr_info_int(ldr_weights_info(weights), "bytes", 0);
+    ck_assert_int_le(simulated_count("bytes uploaded"), kept * 11 / 10);
+    ldr_weights_free(weights);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
     tcase_add_checked_fixture(tests, write_mixtral, NULL);
     tcase_add_loop_test(tests, experts_have_the_bits_of_the_host_load, 0, LDR_COUNT(loads));
     add_simulated_loop_test(tests, a_rank_is_sent_only_its_part_of_the_experts, LDR_COUNT(loads));
+    add_simulated_test(tests, alternating_columns_are_sent_once);
 }

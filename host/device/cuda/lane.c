@@ -200,9 +200,15 @@ static int by_start(const void *left, const void *right) {
 /* Whether `region` holds a later one, or has been grown to. */
 static bool absorb(ldr_region *region, const ldr_region *later) {
     size_t end = end_of(region);
-    if (region->height > 1)
-        return later->pitch == region->pitch && later->height <= region->height &&
-               later->start + later->width <= region->start + region->width;
+    if (region->height > 1) {
+        size_t offset = later->start - region->start, width = offset + later->width;
+        if (later->pitch != region->pitch || later->height > region->height)
+            return false;
+        /* Weights whose columns alternate lie in nearly the same rectangle. */
+        if (later->height == region->height && offset < region->width && width <= region->pitch)
+            region->width = LDR_MAX(region->width, width);
+        return width <= region->width;
+    }
     if (later->height == 1 && later->start <= end + later->width / GAP_SHARE)
         region->width = LDR_MAX(end, end_of(later)) - region->start;
     return end_of(later) <= end_of(region);
