@@ -200,11 +200,25 @@ def opened(model_type, folder, **options):
     return model
 
 
+def experts_apart(weights):
+    """Llama 4's stacks, as the modules that transformers makes of them under compressed-tensors."""
+    apart = {}
+    for name, tensor in weights.items():
+        stem, _, stack = name.rpartition(".")
+        if not stem.endswith("feed_forward.experts"):
+            apart[name] = tensor
+            continue
+        roles = stack.split("_")[:-1]
+        for role, part in zip(roles, tensor.chunk(len(roles), dim=-1), strict=True):
+            apart |= {f"{stem}.{i}.{role}_proj.weight": weight.T for i, weight in enumerate(part)}
+    return apart
+
+
 def assert_same_weights(loader, model_type, folder, settings):
     """transformers must decode the export to the weights that loader does."""
     loader("export", folder, "--dequantize", "--out", folder / "decoded")
     found = opened(model_type, folder, quantization_config=settings).state_dict()
-    expected = opened(model_type, folder / "decoded").state_dict()
+    expected = experts_apart(opened(model_type, folder / "decoded").state_dict())
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
@@ -229,6 +243,30 @@ def test_transformers_opens_an_fp8_export(loader, model_type, tmp_path):
     stated = json.loads((export / "config.json").read_text())["quantization_config"]
     settings = CompressedTensorsConfig(**stated, dequantize=True)
     assert_same_weights(loader, model_type, export, settings)
+
+
+def test_llama4s_experts_are_encoded_one_by_one_and_stay_apart(loader, tmp_path):
+    model = tiny_families.write("llama4_text", tmp_path)
+    found = exported(loader, tmp_path, tmp_path / "fp8", "--quantize", "fp8")
+    expected = {}
+    for name, weight in experts_apart(model.state_dict()).items():
+        expected |= by_compressed_tensors(name, weight) if ".experts." in name else {}
+    assert_same_bits({k: v for k, v in found.items() if ".experts." in k}, expected)
+    for ep in (1, 2):
+        ranks = tmp_path / f"ranks{ep}"
+        loader("export", tmp_path / "fp8", "--tp=2", "--ep", ep, "--out", ranks)
+        assert_same_bits(exported(loader, ranks, tmp_path / f"joined{ep}"), found)
+
+
+# transformers stacks the experts of all three. The hf layout does so only for gpt-oss, and for
+# Llama 4 in q8_0.
+@pytest.mark.parametrize("model_type", ["mixtral", "llama4_text", "gpt_oss"])
+def test_the_summary_has_the_bytes_that_quantising_gives(loader, model_type, tmp_path):
+    tiny_families.write(model_type, tmp_path, hidden_size=64, intermediate_size=64)
+    for encoding in ("fp8", "q8_0"):
+        tensors = exported(loader, tmp_path, tmp_path / encoding, "--quantize", encoding)
+        summary = loader.json("summary", tmp_path, "--quantize", encoding)
+        assert summary["bytes"] == sum(tensor.nbytes for tensor in tensors.values())
 
 
 IN_BLOCKS = ["qwen3", "qwen3_moe", "phi3", "mixtral", "phimoe", "gpt_oss", "granitemoe", "llava"]
