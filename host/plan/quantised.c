@@ -238,8 +238,11 @@ ldr_status ldr_add_tensor(ldr_bound_outputs *bound, const ldr_settings *settings
     if (!packed && !settings->quantize)
         return ldr_add_output(bound, output, made_of, error);
     ldr_status status = add_quantised(bound, binding, settings, output, made_of, error);
-    if (status == LDR_ERROR_MODEL)
-        suggest(binding, settings, layout, error);
+    if (status != LDR_ERROR_MODEL)
+        return status;
+    if (packed && ldr_codec_has_blocks(packed->codec) && made_of.tensor->transposed)
+        ldr_error_append(error, ". With --layout gguf it stays packed");
+    suggest(binding, settings, layout, error);
     return status;
 }
 

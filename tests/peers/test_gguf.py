@@ -254,6 +254,18 @@ def test_quantised_and_split_by_llama_cpp(loader, pieces, mix, tmp_path):
     assert tokenizer_keys(joined[0]) == tokenizer_keys(keys)
 
 
+def test_gpt_oss_in_blocks_names_the_layout_that_holds_it(loader, pieces, tmp_path):
+    write_model("gpt_oss", tmp_path)
+    shutil.copy(pieces, tmp_path)
+    file = tmp_path / "packed.gguf"
+    llama_cpp.program("quantize", export(loader, tmp_path, tmp_path / "a.gguf"), file, "MXFP4_MOE")
+    assert "--layout gguf" in loader(file, "--device=cpu", status=1).stderr
+    loader("export", file, "--layout=gguf", "--out", tmp_path / "out")
+    name = "blk.1.ffn_up_exps.weight"
+    found = load_file(tmp_path / "out/model.safetensors")[name]
+    assert found.numpy().tobytes() == llama_cpp.contents(file)[1][name][2]
+
+
 def test_the_public_vocabulary_files_open(loader):
     files = sorted((llama_cpp.CONVERTER / "models").glob("*.gguf"))
     assert len(files) > 15
