@@ -181,12 +181,6 @@ static ldr_status read_config_group(const reader *in, const json_t *config, cons
 }
 
 static ldr_status read_compressed_tensors(const reader *in, const json_t *config) {
-    static const char *const refused[] = {"sparsity_config", "transform_config"};
-    for (size_t i = 0; i < LDR_COUNT(refused); i++) {
-        const json_t *value = value_of(config, refused[i]);
-        if (value && (!json_is_object(value) || json_object_size(value) > 0))
-            return refuse(in, config, refused[i], "none");
-    }
     json_t *groups = value_of(config, "config_groups"), *group;
     const char *name;
     if (!json_is_object(groups))
@@ -267,6 +261,18 @@ static ldr_status read_ggml(const reader *in, const json_t *config) {
     return LDR_OK;
 }
 
+/* With these, the decoded matrices are not the model's. GPTQModel's rotation, for one, is undone
+ * on the activations while the model runs. */
+static ldr_status refuse_transforms(const reader *in, const json_t *config) {
+    static const char *const refused[] = {"sparsity_config", "transform_config", "rotation"};
+    for (size_t i = 0; i < LDR_COUNT(refused); i++) {
+        const json_t *value = value_of(config, refused[i]);
+        if (value && (!json_is_object(value) || json_object_size(value) > 0))
+            return refuse(in, config, refused[i], "none");
+    }
+    return LDR_OK;
+}
+
 ldr_status ldr_quantisation_parse(ldr_quantisation *quantisation, ldr_error *error) {
     static ldr_status (*const readers[])(const reader *, const json_t *) = {
         read_fp8,   read_fbgemm, read_compressed_tensors, read_gptq, read_awq, read_bitsandbytes,
@@ -280,6 +286,7 @@ ldr_status ldr_quantisation_parse(ldr_quantisation *quantisation, ldr_error *err
                    "fp8, fbgemm_fp8, compressed-tensors, gptq, awq, bitsandbytes, mxfp4, ggml", -1,
                    &method));
     in.method = json_string_value(value_of(config, "quant_method"));
+    LDR_TRY(refuse_transforms(&in, config));
     return readers[method](&in, config);
 }
 

@@ -133,6 +133,7 @@ static const struct {
     {GPTQ_4, "group_size", "0", "group_size is 0"},
     {GPTQ_4, "checkpoint_format", "'marlin'", "marlin"},
     {GPTQ_4, "is_marlin_format", "true", "is_marlin_format"},
+    {GPTQ_4, "rotation", "'hadamard'", "rotation is \"hadamard\""},
     {GPTQ_8_V2, "format", "'gptq'", "checkpoint_format"},
     {GPTQ_4, "quant_method", "'awq'", "AWQ"},
     {GPTQ_4, "quant_method", "'fp8'", "q_proj.qweight"},
