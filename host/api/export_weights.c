@@ -1,7 +1,9 @@
 /* Exporting weights that are in memory. */
 #include "host/api/report.h"
 #include "host/api/share.h"
-#include "host/checkpoint/open.h"
+#include "host/base/text.h"
+#include "host/formats/checkpoint.h"
+#include "host/storage/network.h"
 
 #include <stdlib.h>
 
@@ -18,42 +20,64 @@ static ldr_status copy_bands(void *context, const ldr_band *bands, size_t count,
     return LDR_OK;
 }
 
-static ldr_status holds_a_source(ldr_files *files, const ldr_export_job *job, bool *holds,
-                                 ldr_error *error) {
-    ldr_folder folder = {0};
-    bool failed = ldr_files_list(files, job->source_folder, &folder, NULL) == LDR_ERROR_MEMORY;
-    *holds = false;
-    for (size_t i = 0; !failed && !*holds && i < folder.names.count; i++) {
-        const char *path = ldr_path_join(&files->arena, job->source_folder, folder.names.items[i]);
-        failed = !path;
-        *holds = path && ldr_files_leads_to(files, path, job->sources, job->source_count);
-    }
-    free(folder.names.items);
-    return failed ? ldr_out_of_memory(error) : LDR_OK;
+/* Devices are not compared, since another process may know the file through another mount. */
+static bool was_read(const ldr_export_job *job, const ldr_source *source) {
+    const ldr_file_identity *now = &source->identity;
+    for (size_t i = 0; i < job->source_count; i++)
+        if (now->inode == job->sources[i].inode && now->size == job->sources[i].size &&
+            now->modified_ns == job->sources[i].modified_ns)
+            return true;
+    return false;
 }
 
-/* Weights outlive their files, so the folder may by now have another model's tokenizer. */
-static ldr_status pin_tokenizer(ldr_files *files, ldr_export_job *job, ldr_error *error) {
+/* The JSON files may be edited, or stay as they are for another model. They count only where the
+ * weights have been deleted. */
+static bool is_same_model(const ldr_export_job *job, const ldr_checkpoint *checkpoint) {
+    for (size_t i = 0; i < checkpoint->files->sources.count; i++) {
+        const ldr_source *source = checkpoint->files->sources.items[i];
+        bool counts = !checkpoint->format || !ldr_ends_with(source->path, ".json");
+        if (counts && !was_read(job, source))
+            return false;
+    }
+    return true;
+}
+
+static ldr_status open_again(ldr_files *files, const char *path, const ldr_export_job *job,
+                             ldr_error *error) {
+    if (!path || !(ldr_is_url(path) || ldr_files_exists(files, path)))
+        path = job->source_folder;
+    ldr_checkpoint checkpoint;
+    ldr_status status = ldr_checkpoint_open(files, path, &(ldr_warnings){0}, &checkpoint, error);
+    if (status == LDR_OK && !is_same_model(job, &checkpoint))
+        status = ldr_fail(error, LDR_ERROR_IO,
+                          "%s no longer holds the files that these weights were read from. Load "
+                          "the model again",
+                          job->source_folder);
+    ldr_checkpoint_close(&checkpoint);
+    ldr_files_rest(files);
+    return status;
+}
+
+/* Weights outlive their files, so the folder may by now have another model's tokenizer. That of a
+ * commit of the hub cannot. */
+static ldr_status pin_tokenizer(ldr_files *files, const char *path, ldr_export_job *job,
+                                ldr_error *error) {
     const ldr_outputs *outputs = job->outputs;
-    bool required = job->settings->format == LDR_FORMAT_GGUF, holds;
+    bool required = job->settings->format == LDR_FORMAT_GGUF;
     bool wanted = outputs->layout == LDR_LAYOUT_HF && outputs->tp * outputs->pp == 1;
-    if (!(required || wanted) || !job->source_folder || ldr_is_url(job->source_folder))
-        return LDR_OK;
-    LDR_TRY(ldr_pin_model(files, job->source_folder, error));
-    LDR_TRY(holds_a_source(files, job, &holds, error));
-    job->files = files;
-    if (holds)
+    if (!(required || wanted) || !job->source_folder ||
+        ldr_starts_with(job->source_folder, "hf://"))
         return LDR_OK;
     ldr_error why;
-    ldr_error_set(&why, LDR_ERROR_IO,
-                  "the tokenizer is not copied: %s no longer holds the files that these weights "
-                  "were read from",
-                  job->source_folder);
-    if (required)
-        return ldr_fail(error, LDR_ERROR_IO, "%s. Load the model again", why.message);
-    ldr_warn(&job->settings->warnings, "%s", why.message);
+    ldr_status status = open_again(files, path, job, &why);
+    if (status == LDR_OK) {
+        job->files = files;
+        return LDR_OK;
+    }
+    if (required || status == LDR_ERROR_MEMORY)
+        return ldr_fail(error, status, "the tokenizer is not copied: %s", why.message);
+    ldr_warn(&job->settings->warnings, "the tokenizer is not copied: %s", why.message);
     job->source_folder = NULL;
-    job->files = NULL;
     return LDR_OK;
 }
 
@@ -105,7 +129,7 @@ ldr_status ldr_weights_export(const ldr_weights *weights, const ldr_options *opt
     }
     ldr_files files = {0};
     if (status == LDR_OK)
-        status = pin_tokenizer(&files, &job, error);
+        status = pin_tokenizer(&files, ldr_info_text(weights->info, "path", NULL), &job, error);
     if (status == LDR_OK)
         status = write_files(&job, &result, error);
     ldr_files_close(&files);

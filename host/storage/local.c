@@ -98,21 +98,6 @@ static ldr_file_identity identity_of(const struct stat *facts) {
                                nanoseconds_of(facts->st_mtim), nanoseconds_of(facts->st_ctim)};
 }
 
-/* Devices are not compared, since another process may know the file through another mount. */
-bool ldr_files_leads_to(const ldr_files *files, const char *path, const ldr_file_identity *known,
-                        size_t count) {
-    ldr_place place = ldr_place_of(files, path);
-    struct stat facts;
-    if (fstatat(place.folder, place.path, &facts, 0) != 0)
-        return false;
-    ldr_file_identity now = identity_of(&facts);
-    for (size_t i = 0; i < count; i++)
-        if (now.inode == known[i].inode && now.size == known[i].size &&
-            now.modified_ns == known[i].modified_ns)
-            return true;
-    return false;
-}
-
 /* The hub's cache names a large file blobs/DIGEST, and Ollama's, blobs/sha256-DIGEST. */
 static void find_sha256(ldr_source *source, int descriptor) {
     char path[PATH_MAX];

@@ -82,10 +82,6 @@ ldr_status ldr_files_add_digests(ldr_files *files, const ldr_digest *digests, si
                                  ldr_error *error);
 void ldr_files_close(ldr_files *files);
 
-/* Whether a local path leads to one of those files, with the size and time that it had. */
-bool ldr_files_leads_to(const ldr_files *files, const char *path, const ldr_file_identity *known,
-                        size_t count);
-
 /* Fails, as a truncated file, unless the source holds that range. */
 ldr_status ldr_source_check_range(const ldr_source *source, uint64_t offset, uint64_t length,
                                   ldr_error *error);

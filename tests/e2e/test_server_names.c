@@ -64,6 +64,27 @@ START_TEST(an_export_never_takes_the_tokenizer_of_a_later_model) {
 }
 END_TEST
 
+START_TEST(the_weights_show_whose_tokenizer_it_is) {
+    static const struct {
+        const char *change;
+        bool copied;
+    } cases[] = {{"echo >> m/config.json", true},
+                 {"rm m/model.safetensors", true},
+                 {"mv new/model.safetensors m", false}};
+    write_small_model("m", 1);
+    write_small_model("new", 2);
+    write_text("m/tokenizer.json", "{}");
+    pid_t server = start_server("--device cpu");
+    ck_assert_int_eq(put_model("hf", "m", "\"layout\": \"hf\"").status, 200);
+    command_result result =
+        run_command("%s && loader export --server socket --name hf --out a", cases[_i].change);
+    ck_assert_msg(result.status == 0, "%s", result.err);
+    ck_assert(file_exists("a/tokenizer.json") == cases[_i].copied);
+    ck_assert(!result.err[0] == cases[_i].copied);
+    stop_server(server);
+}
+END_TEST
+
 START_TEST(an_adapter_may_be_named_with_a_slash_at_its_end) {
     write_small_model("m", 1);
     write_small_adapter("tuned");
@@ -145,6 +166,7 @@ END_TEST
 void add_tests(TCase *tests) {
     tcase_add_test(tests, a_name_gives_what_it_holds_now);
     tcase_add_test(tests, an_export_never_takes_the_tokenizer_of_a_later_model);
+    tcase_add_loop_test(tests, the_weights_show_whose_tokenizer_it_is, 0, 3);
     tcase_add_test(tests, an_adapter_may_be_named_with_a_slash_at_its_end);
     tcase_add_test(tests, what_is_stated_beside_a_name_must_hold);
     tcase_add_test(tests, the_command_lists_and_unloads);

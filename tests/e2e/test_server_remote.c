@@ -40,6 +40,22 @@ START_TEST(a_remote_model_is_shared_until_it_changes) {
 }
 END_TEST
 
+START_TEST(an_export_never_takes_the_tokenizer_of_a_later_upload) {
+    const char *url = url_of(start_services(NULL), _i ? BY_S3 : BY_HTTP, "m");
+    write_small_model("m", 1);
+    write_small_model("new", 2);
+    write_text("new/tokenizer.json", "{}");
+    pid_t server = start_server(text_of("--device cpu --root %s", url));
+    ck_assert_int_eq(put_model("hf", url, "\"layout\": \"hf\"").status, 200);
+    command_result result = run_command("touch -d tomorrow new/* && mv new/model* new/token* m && "
+                                        "loader export --server socket --name hf --out a");
+    ck_assert_int_eq(result.status, 0);
+    assert_contains(result.err, "no longer holds the files");
+    ck_assert(!file_exists("a/tokenizer.json"));
+    stop_server(server);
+}
+END_TEST
+
 START_TEST(nothing_is_fetched_outside_the_roots) {
     const origin *services = start_services(NULL);
     write_small_model("m", 1);
@@ -122,6 +138,7 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, a_remote_model_is_shared_until_it_changes, 0, URL_KINDS);
+    tcase_add_loop_test(tests, an_export_never_takes_the_tokenizer_of_a_later_upload, 0, 2);
     tcase_add_loop_test(tests, nothing_is_fetched_outside_the_roots, 0, URL_KINDS);
     tcase_add_test(tests, a_redirect_out_of_the_roots_is_not_followed);
     tcase_add_test(tests, a_file_without_a_version_is_loaded_each_time);
