@@ -234,6 +234,25 @@ START_TEST(a_file_that_changes_is_an_error) {
 }
 END_TEST
 
+static void replace_configuration(origin_exchange *exchange) {
+    if (strstr(exchange->path, manner ? "adapter_model.safetensors" : "model.safetensors"))
+        rename("newer.json", manner ? "a/adapter_config.json" : "m/config.json");
+}
+
+START_TEST(a_configuration_that_is_older_than_its_weights_is_an_error) {
+    manner = _i / 2;
+    const origin *server = start_services(replace_configuration);
+    int kind = _i % 2 ? BY_S3 : BY_HTTP;
+    write_small_model("m", 1);
+    write_small_adapter("a");
+    const char *config = manner ? "a/adapter_config.json" : "m/config.json";
+    write_text("newer.json", text_of("%s\n", read_file(config, NULL)));
+    assert_fails(manner ? load_status("m", text_of("lora=%s", url_of(server, kind, "a")))
+                        : load_status(url_of(server, kind, "m"), ""),
+                 LDR_ERROR_IO, "config.json changed after it was opened");
+}
+END_TEST
+
 /* ---- Cancelling ---- */
 
 static void stall(origin_exchange *exchange) {
@@ -291,6 +310,7 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, a_reply_that_runs_ahead_is_paused, 0, 2);
     tcase_add_loop_test(tests, a_server_may_lack_ranges_versions_or_lengths, 1, 2 * BREAKS_ONCE);
     tcase_add_loop_test(tests, a_file_that_changes_is_an_error, 0, WITHOUT_A_VERSION + 1);
+    tcase_add_loop_test(tests, a_configuration_that_is_older_than_its_weights_is_an_error, 0, 4);
     tcase_add_loop_test(tests, cancelling_ends_requests_and_waits, 0, 4);
     tcase_add_test(tests, no_connection_outlasts_a_call);
 }

@@ -1,5 +1,6 @@
 /* Reading files behind URLs: headers from what was fetched ahead, and weights as streams. */
 #include "host/base/checked.h"
+#include "host/base/text.h"
 #include "host/storage/handle.h"
 #include "host/storage/network.h"
 #include "host/storage/remote/fetch.h"
@@ -292,27 +293,57 @@ ldr_status ldr_reader_read(ldr_reader *reader, const ldr_source *source, uint64_
     return status;
 }
 
+/* ---- Asking again ---- */
+
+/* Any reply shows the version, so each request is for one byte. */
+typedef struct questions {
+    LDR_LIST(ldr_fetch) fetches;
+    char byte;
+} questions;
+
+static ldr_status add_question(questions *all, ldr_node *file, ldr_error *error) {
+    if (!file->probed || file->size == 0 ||
+        LDR_PUSH(&all->fetches, fetch_of(file, 0, &all->byte, 1)))
+        return LDR_OK;
+    return ldr_out_of_memory(error);
+}
+
+/* Only frees them if `status` is a failure already. */
+static ldr_status ask(questions *all, ldr_status status, ldr_progress *progress, ldr_error *error) {
+    if (status == LDR_OK)
+        status = ldr_fetch_all(all->fetches.items, all->fetches.count, LDR_HEADERS_AT_ONCE,
+                               progress, error);
+    for (size_t i = 0; i < all->fetches.count; i++)
+        ldr_fetch_end(&all->fetches.items[i]);
+    free(all->fetches.items);
+    return status;
+}
+
+ldr_status ldr_files_check_json_unchanged(const ldr_files *files, ldr_error *error) {
+    questions all = {0};
+    ldr_status status = LDR_OK;
+    for (size_t i = 0; status == LDR_OK && i < files->sources.count; i++) {
+        ldr_node *file = node_of(files->sources.items[i]);
+        if (file && !file->site->service->pinned && ldr_ends_with(file->path, ".json"))
+            status = add_question(&all, file, error);
+    }
+    return ask(&all, status, NULL, error);
+}
+
 /* A web server that reads a file while it is rewritten goes on under the version that it announced.
  * Only a later request shows that. */
 ldr_status ldr_sources_check_unchanged(const ldr_source *const *sources, size_t count,
                                        ldr_progress *progress, ldr_error *error) {
-    LDR_LIST(ldr_fetch) fetches = {0};
+    questions all = {0};
     ldr_status status = LDR_OK;
-    char byte;
     for (size_t i = 0; status == LDR_OK && i < count; i++) {
         ldr_node *file = node_of(sources[i]);
         if (!file)
             status = ldr_source_check_unchanged(sources[i], error);
         else if (ldr_source_is_remote(sources[i]) && ldr_node_is_unversioned(file))
             status = ldr_copy_make(file, NULL, error);
-        else if (file->probed && file->size > 0 && !file->site->service->immutable &&
-                 !LDR_PUSH(&fetches, fetch_of(file, 0, &byte, 1)))
-            status = ldr_out_of_memory(error);
+        else if (!file->site->service->immutable)
+            status = add_question(&all, file, error);
     }
-    if (status == LDR_OK)
-        status = ldr_fetch_all(fetches.items, fetches.count, LDR_HEADERS_AT_ONCE, progress, error);
-    for (size_t i = 0; i < fetches.count; i++)
-        ldr_fetch_end(&fetches.items[i]);
-    free(fetches.items);
-    return status;
+    return ask(&all, status, progress, error);
 }
