@@ -47,6 +47,27 @@ START_TEST(credentials_are_found_in_the_order_of_aws_clients) {
 }
 END_TEST
 
+START_TEST(a_key_goes_with_the_token_of_its_own_file) {
+    const origin *store = start_services(NULL);
+    write_small_model("m", 1);
+    write_text("home/.aws/config", "[default]\naws_access_key_id=OLD\naws_secret_access_key=s\n"
+                                   "aws_session_token=old\n");
+    write_text("home/.aws/credentials",
+               "[default]\naws_access_key_id=NEW\naws_secret_access_key=s\n");
+    ck_assert_str_eq(signer(store), "NEW us-east-1");
+    ck_assert(!strstr(read_file(store->log, NULL), "security-token"));
+}
+END_TEST
+
+START_TEST(a_key_in_quotes_is_named) {
+    const origin *store = start_services(NULL);
+    write_text("home/.aws/credentials",
+               "[default]\naws_access_key_id=K\naws_secret_access_key=\"s\"\n");
+    assert_fails(load_status("s3://m", ""), LDR_ERROR_USAGE, "secret key is in quotes");
+    ck_assert_int_eq(store->requests, 0);
+}
+END_TEST
+
 START_TEST(what_is_not_supported_is_said) {
     const origin *store = start_services(NULL);
     write_text("home/.aws/config",
@@ -218,6 +239,8 @@ END_TEST
 
 void add_tests(TCase *tests) {
     tcase_add_test(tests, credentials_are_found_in_the_order_of_aws_clients);
+    tcase_add_test(tests, a_key_goes_with_the_token_of_its_own_file);
+    tcase_add_test(tests, a_key_in_quotes_is_named);
     tcase_add_test(tests, what_is_not_supported_is_said);
     tcase_add_test(tests, a_web_identity_is_exchanged_and_renewed);
     tcase_add_loop_test(tests, the_bucket_says_its_region, 0, 2);

@@ -21,13 +21,23 @@ static const char *value_in(profile *from, const char *text, const char *section
     return value;
 }
 
+typedef struct place {
+    const char *text, *name;
+} place;
+
+/* The first of the profile's sections that has the key, or else the last. */
+static place section_with(profile *from, const char *key) {
+    place found = {from->credentials, from->name};
+    if (!value_in(from, found.text, found.name, key))
+        found = (place){from->config, from->section};
+    if (!value_in(from, found.text, found.name, key) && ldr_equal(from->name, "default"))
+        found.name = "default";
+    return found;
+}
+
 static const char *stated(profile *from, const char *key) {
-    const char *value = value_in(from, from->credentials, from->name, key);
-    if (!value)
-        value = value_in(from, from->config, from->section, key);
-    if (!value && ldr_equal(from->name, "default"))
-        value = value_in(from, from->config, "default", key);
-    return value;
+    place found = section_with(from, key);
+    return value_in(from, found.text, found.name, key);
 }
 
 static const char *setting(profile *from, const char *variable, const char *key) {
@@ -247,9 +257,11 @@ static ldr_status find_credentials(profile *from, const ldr_site *site,
         return ask_sts(from->arena, site, ldr_aws_sts_url(from->arena, settings), form, progress,
                        found, error);
     }
-    *found = (ldr_aws_credentials){stated(from, "aws_access_key_id"),
-                                   stated(from, "aws_secret_access_key"),
-                                   stated(from, "aws_session_token")};
+    /* A token or a secret in the other file belongs to another key. */
+    place keys = section_with(from, "aws_access_key_id");
+    *found = (ldr_aws_credentials){value_in(from, keys.text, keys.name, "aws_access_key_id"),
+                                   value_in(from, keys.text, keys.name, "aws_secret_access_key"),
+                                   value_in(from, keys.text, keys.name, "aws_session_token")};
     return refuse_other_ways(from, found->key, error);
 }
 

@@ -73,6 +73,9 @@ ldr_status ldr_take_secret(ldr_arena *arena, const char *what, const char **secr
             return ldr_fail(error, LDR_ERROR_USAGE,
                             "%s holds a line break or a character that is not ASCII. Copy it again",
                             what);
+    if (word.length > 1 && strchr("\"'", *word.start) && word.start[word.length - 1] == *word.start)
+        return ldr_fail(error, LDR_ERROR_USAGE,
+                        "%s is in quotes, which would count as part of it. Remove them", what);
     *secret = ldr_arena_text(arena, word.start, word.length);
     return *secret ? LDR_OK : ldr_out_of_memory(error);
 }
