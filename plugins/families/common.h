@@ -32,15 +32,15 @@
  * second among the layer's. */
 #define FULL_ROPE                                                                               \
     {"_rope",      "length($rope_scaling) ? $rope_scaling : $rope_parameters.full_attention"}, \
-    {"_warning_rope", "($rope_parameters.rope_theta ?? $rope_parameters.rope_type) == null"     \
-                   " || $rope_parameters.full_attention != null ? null"                         \
+    {"_warning_rope", "!length($rope_parameters)"                                               \
+                   " || ($rope_parameters.full_attention ?? $rope_parameters.sliding_attention) != null ? null" \
                    " : 'rope_parameters is ignored, as in transformers: this family takes it"   \
                    " nested under full_attention and sliding_attention'"},                      \
     {"rope_theta", "_rope.rope_theta ?? $rope_parameters.full_attention.rope_theta ?? $rope_theta"}
 #define SLIDING_ROPE(theta)                                                                         \
     {"_local",       "$rope_parameters.sliding_attention"},                                         \
     {"rope_theta",   "_slides ? _local.rope_theta ?? " theta " : rope_theta"},                      \
-    {"rope_scaling", "!_slides ? rope_scaling : (_local.rope_type ?? 'default') == 'default' ? null : _local"}
+    {"rope_scaling", "!_slides ? rope_scaling : (_local.rope_type ?? _local.type ?? 'default') == 'default' ? null : _local"}
 
 /* A feed-forward block that every token of a layer with experts passes through too. */
 #define SHARED_EXPERT(path, condition) \

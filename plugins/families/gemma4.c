@@ -17,6 +17,8 @@ static const ldr_value values[] = {
     {"experts_per_token", "$top_k_experts"},
     {"_first_reuser",     "layers - $num_kv_shared_layers"},
     {"_warning_layers",   "null"},
+    {"_warning_scaling",  "length($rope_scaling) ? 'rope_scaling is used here for the full layers, but transformers"
+                          " takes it in place of all rope_parameters. State those alone' : null"},
     FULL_ROPE,
 };
 static const ldr_value layer_values[] = {
@@ -194,7 +196,7 @@ static const ldr_family families[] = {
     {"gemma4_text", "$model_type == 'gemma4_text'", &gemma2,
      .defaults = SIZES(262144, 2304, 9216, 30, 8, 131072) "sliding_window: 512, num_kv_shared_layers: 0,"
                  "hidden_size_per_layer_input: 256, vocab_size_per_layer_input: 262144, rope_theta: 1e6,"
-                 "rope_parameters: {full_attention: {rope_type: 'proportional', partial_rotary_factor: 0.25}}",
+                 "rope_parameters: {full_attention: {rope_type: 'proportional', partial_rotary_factor: 0.25, rope_theta: 1e6}}",
      .example = "[{" TINY_TEXT "}, {num_kv_shared_layers: 1, use_double_wide_mlp: true},"
                 "{attention_k_eq_v: true, num_global_key_value_heads: 1, enable_moe_block: true, num_experts: 5,"
                 " moe_intermediate_size: 10, hidden_size_per_layer_input: 0}]",

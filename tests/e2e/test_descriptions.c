@@ -72,6 +72,11 @@ static const struct {
     {"config", TYPE("mistral") SECOND_SLIDES ", \"is_causal\": false",
      "{\"model.per_layer.window\": [null, 5]}"},
     {"config", TYPE("qwen2") "\"layer_types\": [\"full_attention\"]", "{\"model.layers\": 2}"},
+    {"config", TYPE("gemma4_text") "\"rope_theta\": 20000", "{\"model.rope_theta\": 1000000}"},
+    {"config",
+     TYPE("gemma3_text") "\"rope_parameters\": {\"sliding_attention\": {\"type\": \"linear\", "
+                         "\"factor\": 2}}, \"sliding_window_pattern\": 2",
+     "{\"model.per_layer.rope_scaling\": [{\"type\": \"linear\", \"factor\": 2}, null]}"},
     {"config", TYPE("mixtral") SECOND_SLIDES, "{\"model.per_layer.window\": [4, 4]}"},
 };
 
@@ -107,6 +112,10 @@ static const struct {
     {TYPE("gemma3_text") NESTED, NULL},
     {TYPE("olmo3") NESTED, NULL},
     {TYPE("olmo3") FLAT, "nested under full_attention"},
+    {TYPE("gemma3_text") "\"rope_parameters\": {\"type\": \"linear\", \"factor\": 2}",
+     "nested under full_attention"},
+    {TYPE("gemma4_text") "\"rope_scaling\": {\"full_attention\": {\"rope_theta\": 20000}}",
+     "in place of all rope_parameters"},
     {TYPE("llama") PER_LAYER, "per_layer_config is ignored"},
     {TYPE("llama") "\"per_layer_config\": {}", NULL},
     {TYPE("gemma4_text") PER_LAYER, NULL},
