@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_COLUMNS = 8, GAP = 2 };
+enum { GAP = 2 };
 
 static bool make_room(cli_table *table) {
     if (table->count < table->capacity)
@@ -50,9 +50,9 @@ static void print_row(char *const *cells, const char *alignment, const int *widt
     putchar('\n');
 }
 
-static void print_rule(const char *indent, const int *widths) {
+static void print_rule(const char *indent, const int *widths, size_t columns) {
     int length = -GAP;
-    for (size_t i = 0; i < MOST_COLUMNS; i++)
+    for (size_t i = 0; i < columns; i++)
         length += widths[i] > 0 ? widths[i] + GAP : 0;
     fputs(indent, stdout);
     for (int i = 0; i < length; i++)
@@ -62,19 +62,21 @@ static void print_rule(const char *indent, const int *widths) {
 
 bool cli_print_table(cli_table *table, const char *indent, bool ruled) {
     size_t columns = strlen(table->alignment);
-    int widths[MOST_COLUMNS] = {0};
-    for (size_t i = 0; i < table->count; i++)
+    int *widths = calloc(columns, sizeof *widths);
+    table->failed |= !widths;
+    for (size_t i = 0; !table->failed && i < table->count; i++)
         if (width_of(table->cells[i]) > widths[i % columns])
             widths[i % columns] = width_of(table->cells[i]);
     for (size_t i = 0; !table->failed && i + columns <= table->count; i += columns) {
         fputs(indent, stdout);
         print_row(table->cells + i, table->alignment, widths);
         if (ruled && (i == 0 || i + columns == table->count))
-            print_rule(indent, widths);
+            print_rule(indent, widths, columns);
     }
     for (size_t i = 0; i < table->count; i++)
         free(table->cells[i]);
     free(table->cells);
+    free(widths);
     if (table->failed)
         (void)cli_out_of_memory();
     return !table->failed;
