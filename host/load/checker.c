@@ -86,8 +86,10 @@ static checked_source *meet_source(ldr_checker *self, const ldr_source *source) 
     size_t count = parts + (self->mode == LDR_CHECKSUMS_ALL && source->sha256[0]);
     met = LDR_NEW(&self->arena, checked_source, 1);
     tally *tallies = LDR_NEW(&self->arena, tally, count + 1);
-    if (!met || !tallies || !LDR_PUSH(&self->sources, met) ||
-        !ldr_map_put(&self->by_source, source->path, (int32_t)source->number, met))
+    /* A source in memory, which has no digests, may not last as long as the checker. */
+    const char *path = ldr_arena_string(&self->arena, source->path);
+    if (!met || !tallies || !path || !LDR_PUSH(&self->sources, met) ||
+        !ldr_map_put(&self->by_source, path, (int32_t)source->number, met))
         return NULL;
     met->tallies = tallies;
     met->count = count;
