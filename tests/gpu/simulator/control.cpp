@@ -13,7 +13,8 @@ static thread_local std::vector<CUcontext> context_stack;
 static thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 static bool started;
 
-/* Never destroyed, because other libraries may call in while the process exits. */
+/* Once it has started it is never destroyed, because other libraries may call in while the process
+ * exits. One that did not start is unloaded. */
 Driver &driver() {
     static Driver *const state = new Driver;
     return *state;
@@ -243,6 +244,8 @@ static std::string live_resources() {
 }
 
 __attribute__((destructor)) static void check_for_leaks() {
+    if (!started)
+        delete &driver();
     if (!started || driver().started_in != getpid())
         return;
     std::lock_guard<std::mutex> guard(driver().lock);
