@@ -50,13 +50,12 @@ typedef struct ldr_settings {
     const char *plugin; /* a name, a path, or NULL */
     const char *const *plugin_dirs;
     size_t plugin_dir_count;
-    ldr_layout layout;
     const char *layout_file; /* in place of `layout`; or NULL */
-    ldr_dtype dtype;         /* NONE for auto */
-    bool dequantize;
+    ldr_layout layout;
+    ldr_dtype dtype; /* NONE for auto */
     ldr_encoder quantize;
     const char *lora;
-    bool allow_unused, allow_overflow;
+    bool dequantize, allow_unused, allow_overflow;
     const char *const *roots;
     size_t root_count;
 
@@ -71,11 +70,11 @@ typedef struct ldr_settings {
     const int *gpus; /* from cuda:0,2, in that order; none for every GPU */
     size_t gpu_count;
     bool local_gpu; /* `local`: of those, only the one of the launcher's local rank */
+    bool shareable; /* memory that other processes can attach to */
     const ldr_memory_limit *max_memory; /* in the order given */
     size_t max_memory_count;
     int64_t reserve;        /* bytes; -1 if unset */
     int64_t context, batch; /* context is 0 if unset; batch is at least 1 */
-    bool shareable;         /* memory that other processes can attach to */
     const char *server;
     const char *name; /* of a model on that server, in place of a path */
 
@@ -86,8 +85,8 @@ typedef struct ldr_settings {
     int threads; /* 0 for automatic */
 
     /* Exports */
-    ldr_export_format format;
     uint64_t max_shard_size;
+    ldr_export_format format;
     bool force;
 
     /* Reports */
