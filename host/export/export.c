@@ -1,6 +1,8 @@
+#include "host/base/text.h"
 #include "host/checkpoint/formats.h"
 #include "host/export/steps.h"
 #include "host/formats/export_record.h"
+#include "host/formats/gguf/container.h"
 #include "host/json/info.h"
 
 #include <stdlib.h>
@@ -83,6 +85,9 @@ ldr_status ldr_export_write(const ldr_export_job *job, json_t **written, ldr_err
     *written = NULL;
     if (!job->out || !*job->out)
         return ldr_fail(error, LDR_ERROR_USAGE, "an export needs a folder: give --out DIR");
+    if (job->settings->format != LDR_FORMAT_GGUF && ldr_ends_with(job->out, LDR_GGUF_ENDING))
+        ldr_warn(&job->settings->warnings,
+                 "%s will be a folder, and not a GGUF file. For one, give --format gguf", job->out);
     ldr_writer writer = {.format = ldr_writer_for(job->settings->format),
                          .outputs = job->outputs,
                          .settings = job->settings,

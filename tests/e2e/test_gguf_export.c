@@ -126,6 +126,13 @@ START_TEST(what_llama_cpp_would_run_wrongly_is_refused) {
 }
 END_TEST
 
+START_TEST(a_name_alone_does_not_choose_the_format) {
+    write_source(&MODEL);
+    assert_contains(run_command("loader export m --out m.gguf").err, "give --format gguf");
+    ck_assert(file_exists("m.gguf/model.safetensors"));
+}
+END_TEST
+
 START_TEST(only_the_named_file_is_replaced_and_only_by_force) {
     write_source(&MODEL);
     assert_runs("loader export m --format gguf --out m/a.gguf && cp m/a.gguf first &&"
@@ -175,6 +182,7 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, llama_3_s_scaling_is_a_tensor_and_comes_back);
     tcase_add_test(tests, an_adapter_is_merged_and_brings_its_tokenizer);
     tcase_add_test(tests, what_llama_cpp_would_run_wrongly_is_refused);
+    tcase_add_test(tests, a_name_alone_does_not_choose_the_format);
     tcase_add_test(tests, only_the_named_file_is_replaced_and_only_by_force);
     tcase_add_loop_test(tests, urls_give_what_the_disk_gives, 0, URL_KINDS);
     tcase_add_test(tests, a_server_loads_and_exports_them);
