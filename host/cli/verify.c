@@ -43,11 +43,18 @@ static int print_findings(const cli_run *run, const ldr_info *info) {
     return CLI_FAILED;
 }
 
+/* The call first opens the model, where nothing would answer a deferred signal. */
+static bool show_progress(void *context, uint64_t done, uint64_t total) {
+    cli_defer_signals(true);
+    return cli_progress(context, done, total);
+}
+
 int cli_verify(const cli_run *run) {
     ldr_error error;
     ldr_info *report = NULL;
     cli_progress_begin(run, "Verifying");
-    ldr_verify(run->operands[0], run->options, cli_progress, NULL, &report, &error);
+    cli_defer_signals(false);
+    ldr_verify(run->operands[0], run->options, show_progress, NULL, &report, &error);
     cli_progress_end();
     if (!report)
         return cli_fail(&error);

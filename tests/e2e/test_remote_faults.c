@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define SHARD "m/model-00002-of-00003.safetensors"
@@ -285,6 +286,27 @@ START_TEST(cancelling_ends_requests_and_waits) {
 }
 END_TEST
 
+static void stall_headers(origin_exchange *exchange) {
+    if (!strstr(exchange->path, ".safetensors"))
+        return;
+    mkdir("asked", 0700);
+    exchange->cut_after = 10;
+    exchange->stalls = true;
+}
+
+START_TEST(a_signal_ends_a_command_that_waits_for_headers) {
+    static const char *const commands[] = {"load", "verify"};
+    start_services(stall_headers);
+    setenv("LOADER_HTTP_TIMEOUT", "3000", 1);
+    write_small_model("m", 1);
+    command_result result =
+        run_command("loader %s s3://m & until [ -e asked ]; do sleep 0.05; done; kill $!; wait $!",
+                    commands[_i]);
+    ck_assert_int_eq(result.status, 1);
+    assert_contains(result.err, "interrupted by SIGTERM");
+}
+END_TEST
+
 START_TEST(no_connection_outlasts_a_call) {
     const origin *server = start_services(NULL);
     write_larger_model("m", 1);
@@ -312,5 +334,6 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, a_file_that_changes_is_an_error, 0, WITHOUT_A_VERSION + 1);
     tcase_add_loop_test(tests, a_configuration_that_is_older_than_its_weights_is_an_error, 0, 4);
     tcase_add_loop_test(tests, cancelling_ends_requests_and_waits, 0, 4);
+    tcase_add_loop_test(tests, a_signal_ends_a_command_that_waits_for_headers, 0, 2);
     tcase_add_test(tests, no_connection_outlasts_a_call);
 }
