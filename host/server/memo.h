@@ -12,9 +12,9 @@ typedef struct memo {
     size_t limit;
 } memo;
 
-/* A new reference, or NULL. Findings are shared, and so never changed. */
+/* A copy, or NULL. Threads share no JSON values, whose reference counts they would race on. */
 json_t *memo_get(memo *self, const char *key);
 /* Adds or replaces, unless memory runs out. */
-void memo_put(memo *self, const char *key, json_t *finding);
+void memo_put(memo *self, const char *key, const json_t *finding);
 
 #endif

@@ -40,7 +40,7 @@ static ldr_status check_options(json_t *options, ldr_error *error) {
 static ldr_status expand_options(json_t *body, json_t *warnings, json_t **expanded,
                                  ldr_error *error) {
     LDR_TRY(check_config(json_object_get(body, "config"), error));
-    json_t *given = json_copy(body);
+    json_t *given = json_deep_copy(body);
     if (!given || json_object_size(given) != json_object_size(body)) {
         json_decref(given);
         return ldr_out_of_memory(error);
@@ -66,7 +66,7 @@ static ldr_status add_defaults(const server_policy *policy, json_t *options, ldr
     json_object_foreach(policy->defaults, key, value) {
         bool stated = json_object_get(options, key) ||
                       (ldr_equal(key, "reserve") && json_object_get(options, "context"));
-        if (!stated && json_object_set(options, key, value) != 0)
+        if (!stated && json_object_set_new(options, key, json_deep_copy(value)) != 0)
             return ldr_out_of_memory(error);
     }
     return LDR_OK;
@@ -76,7 +76,7 @@ static ldr_status state_recipe(const recipe *self, const server_policy *policy, 
                                ldr_options *options, ldr_error *error) {
     LDR_TRY(set_options(options, policy->confinement, error));
     LDR_TRY(ldr_options_set(options, "shareable", "true", error));
-    json_t *stated = json_copy(self->options);
+    json_t *stated = json_deep_copy(self->options);
     ldr_status status = LDR_OK;
     if (json_object_size(stated) != json_object_size(self->options))
         status = ldr_out_of_memory(error);
