@@ -44,7 +44,8 @@ static bool is_same_model(const ldr_export_job *job, const ldr_checkpoint *check
 
 static ldr_status open_again(ldr_files *files, const char *path, const ldr_export_job *job,
                              ldr_error *error) {
-    if (!path || !(ldr_is_url(path) || ldr_files_exists(files, path)))
+    bool is_the_servers = path && path[0] != '/' && job->source_folder[0] == '/';
+    if (!path || is_the_servers || !(ldr_is_url(path) || ldr_files_exists(files, path)))
         path = job->source_folder;
     ldr_checkpoint checkpoint;
     ldr_status status = ldr_checkpoint_open(files, path, &(ldr_warnings){0}, &checkpoint, error);

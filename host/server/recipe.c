@@ -4,7 +4,9 @@
 #include "host/options/table.h"
 #include "host/server/devices.h"
 
+#include <limits.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 /* The library may read a text as the name of a file, and so too a configuration's own `config`. */
 static ldr_status check_config(const json_t *config, ldr_error *error) {
@@ -102,6 +104,14 @@ ldr_status recipe_open(const recipe *self, const server_policy *policy, const ch
     return status;
 }
 
+/* Clients read the tokenizer there, and have current folders of their own. */
+static json_t *absolute_folder(const char *folder) {
+    char here[PATH_MAX];
+    if (folder[0] == '/' || strstr(folder, "://") || !getcwd(here, sizeof here))
+        return json_string(folder);
+    return json_sprintf("%s/%s", here, folder);
+}
+
 /* All that a request takes from opening its model. */
 static ldr_status open_anew(const recipe *self, const server_policy *policy, json_t *warnings,
                             json_t **finding, ldr_error *error) {
@@ -109,10 +119,11 @@ static ldr_status open_anew(const recipe *self, const server_policy *policy, jso
     LDR_TRY(recipe_open(self, policy, NULL, warnings, &model, error));
     const ldr_info *info = ldr_model_info(model);
     const char *stamp = ldr_model_stamp(model);
-    *finding = json_pack("{sb ss ss so so}", "versioned", (int)ldr_info_int(info, "versioned", 0),
-                         "identity", ldr_info_text(info, "identity", NULL), "folder",
-                         ldr_info_text(info, "folder", NULL), "warnings", json_deep_copy(warnings),
-                         "stamp", json_string_nocheck(stamp ? stamp : ""));
+    *finding =
+        json_pack("{sb ss so so so}", "versioned", (int)ldr_info_int(info, "versioned", 0),
+                  "identity", ldr_info_text(info, "identity", NULL), "folder",
+                  absolute_folder(ldr_info_text(info, "folder", "")), "warnings",
+                  json_deep_copy(warnings), "stamp", json_string_nocheck(stamp ? stamp : ""));
     ldr_model_free(model);
     return *finding ? LDR_OK : ldr_out_of_memory(error);
 }
