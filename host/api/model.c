@@ -67,7 +67,6 @@ static ldr_status open_model(ldr_model *model, const char *path, const ldr_optio
         LDR_TRY(ldr_records_check_headers(&model->checkpoint, error));
     if (settings->lora)
         LDR_TRY(ldr_adapter_open(&model->files, settings->lora, warnings, &model->adapter, error));
-    LDR_TRY(ldr_files_check_json_unchanged(&model->files, error));
     LDR_TRY(bind_model(model, named, warnings, error));
     LDR_TRY(ldr_bind_outputs(&model->binding, settings, &model->registry, warnings, &model->bound,
                              error));

@@ -19,9 +19,6 @@ ldr_status ldr_files_open_ahead(ldr_files *files, const char *const *paths, size
 /* The same for records of `length` bytes that lie all over one file. */
 ldr_status ldr_source_read_ahead(const ldr_source *source, const uint64_t *offsets, size_t count,
                                  size_t length, ldr_error *error);
-/* Fails if a JSON file has been replaced since it was read. Call it once the weights' files are
- * open: a load asks for those again, but not for the configuration that came before them. */
-ldr_status ldr_files_check_json_unchanged(const ldr_files *files, ldr_error *error);
 /* Closes idle connections and drops what was fetched ahead. Every public call ends with it, so that
  * a process may fork between calls. */
 void ldr_files_rest(const ldr_files *files);

@@ -308,26 +308,14 @@ static ldr_status add_question(questions *all, ldr_node *file, ldr_error *error)
     return ldr_out_of_memory(error);
 }
 
-/* Only frees them if `status` is a failure already. */
-static ldr_status ask(questions *all, ldr_status status, ldr_progress *progress, ldr_error *error) {
-    if (status == LDR_OK)
-        status = ldr_fetch_all(all->fetches.items, all->fetches.count, LDR_HEADERS_AT_ONCE,
-                               progress, error);
-    for (size_t i = 0; i < all->fetches.count; i++)
-        ldr_fetch_end(&all->fetches.items[i]);
-    free(all->fetches.items);
-    return status;
-}
-
-ldr_status ldr_files_check_json_unchanged(const ldr_files *files, ldr_error *error) {
-    questions all = {0};
-    ldr_status status = LDR_OK;
-    for (size_t i = 0; status == LDR_OK && i < files->sources.count; i++) {
+/* A configuration is read before its weights are opened, so an upload may come between them. */
+static ldr_status add_json_files(questions *all, const ldr_files *files, ldr_error *error) {
+    for (size_t i = 0; i < files->sources.count; i++) {
         ldr_node *file = node_of(files->sources.items[i]);
         if (file && !file->site->service->pinned && ldr_ends_with(file->path, ".json"))
-            status = add_question(&all, file, error);
+            LDR_TRY(add_question(all, file, error));
     }
-    return ask(&all, status, NULL, error);
+    return LDR_OK;
 }
 
 /* A web server that reads a file while it is rewritten goes on under the version that it announced.
@@ -335,9 +323,11 @@ ldr_status ldr_files_check_json_unchanged(const ldr_files *files, ldr_error *err
 ldr_status ldr_sources_check_unchanged(const ldr_source *const *sources, size_t count,
                                        ldr_progress *progress, ldr_error *error) {
     questions all = {0};
+    ldr_remote *remote = NULL;
     ldr_status status = LDR_OK;
     for (size_t i = 0; status == LDR_OK && i < count; i++) {
         ldr_node *file = node_of(sources[i]);
+        remote = file ? file->site->remote : remote;
         if (!file)
             status = ldr_source_check_unchanged(sources[i], error);
         else if (ldr_source_is_remote(sources[i]) && ldr_node_is_unversioned(file))
@@ -345,5 +335,17 @@ ldr_status ldr_sources_check_unchanged(const ldr_source *const *sources, size_t 
         else if (!file->site->service->immutable)
             status = add_question(&all, file, error);
     }
-    return ask(&all, status, progress, error);
+    const bool with_json =
+        remote && !atomic_load(&remote->opening) && !atomic_load(&remote->json_is_current);
+    if (status == LDR_OK && with_json)
+        status = add_json_files(&all, remote->files, error);
+    if (status == LDR_OK)
+        status = ldr_fetch_all(all.fetches.items, all.fetches.count, LDR_HEADERS_AT_ONCE, progress,
+                               error);
+    if (status == LDR_OK && with_json)
+        atomic_store(&remote->json_is_current, true);
+    for (size_t i = 0; i < all.fetches.count; i++)
+        ldr_fetch_end(&all.fetches.items[i]);
+    free(all.fetches.items);
+    return status;
 }

@@ -120,7 +120,8 @@ typedef struct ldr_remote {
     LDR_LIST(ldr_node *) nodes;
     ldr_map by_key; /* with the site's number */
     int sites_tried;
-    atomic_bool opening; /* until its first rest */
+    atomic_bool opening;         /* until its first rest */
+    atomic_bool json_is_current; /* it was still there after the weights' files were opened */
     atomic_uint_fast64_t requests, retries, received;
 
     uv_mutex_t lock; /* for all below */
