@@ -102,6 +102,7 @@ ldr_status ldr_export_write(const ldr_export_job *job, json_t **written, ldr_err
                          .replicas = 1};
     if (job->files)
         writer.side_file_sources = ldr_files_beside(job->files);
+    writer.side_file_sources.progress = job->progress;
     /* A local tokenizer is copied wherever its link leads. */
     if (job->files && !ldr_is_url(job->source_folder))
         writer.side_file_sources.root_count = 0;

@@ -38,6 +38,7 @@ typedef struct ldr_files {
     /* What to ask for in a folder that cannot be listed, up to a NULL. A run of # stands for the
      * numbers from 0 up, with that many digits. */
     const char *const *usual_names;
+    struct ldr_progress *progress; /* if any, it can cancel the requests that find and open */
     LDR_LIST(ldr_source *) sources;
     const struct ldr_files *parent; /* these are private to storage/ */
     struct ldr_remote *remote;

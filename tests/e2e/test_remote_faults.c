@@ -286,6 +286,28 @@ START_TEST(cancelling_ends_requests_and_waits) {
 }
 END_TEST
 
+static void stall_tokenizer(origin_exchange *exchange) {
+    if (!strstr(exchange->path, "tokenizer.json"))
+        return;
+    exchange->origin->stage = 1;
+    exchange->cut_after = 1;
+    exchange->stalls = true;
+}
+
+START_TEST(cancelling_an_export_ends_the_request_for_its_tokenizer) {
+    origin *server = start_services(stall_tokenizer);
+    setenv("LOADER_HTTP_TIMEOUT", "3000", 1);
+    write_small_model("m", 1);
+    write_text("m/tokenizer.json", "{}");
+    ldr_model *model;
+    assert_ok(try_open(url_of(server, _i % 2 ? BY_S3 : BY_HTTP, "m"),
+                       _i / 2 ? "format=gguf" : "layout=hf", &model));
+    assert_fails(ldr_export(model, "out", until_stalled, server, NULL, &test_error),
+                 LDR_ERROR_CANCELLED, "cancelled");
+    ldr_model_free(model);
+}
+END_TEST
+
 static void stall_headers(origin_exchange *exchange) {
     if (!strstr(exchange->path, ".safetensors"))
         return;
@@ -335,5 +357,6 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, a_configuration_that_is_older_than_its_weights_is_an_error, 0, 4);
     tcase_add_loop_test(tests, cancelling_ends_requests_and_waits, 0, 4);
     tcase_add_loop_test(tests, a_signal_ends_a_command_that_waits_for_headers, 0, 2);
+    tcase_add_loop_test(tests, cancelling_an_export_ends_the_request_for_its_tokenizer, 0, 4);
     tcase_add_test(tests, no_connection_outlasts_a_call);
 }

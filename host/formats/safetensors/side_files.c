@@ -89,10 +89,11 @@ ldr_status ldr_side_files_lay_out(ldr_writer *writer, ldr_error *error) {
     if (writer->source_folder)
         status =
             ldr_files_list(&writer->side_file_sources, writer->source_folder, &folder, &failure);
-    if (status != LDR_OK && status != LDR_ERROR_MEMORY)
+    const bool fatal = status == LDR_ERROR_MEMORY || status == LDR_ERROR_CANCELLED;
+    if (status != LDR_OK && !fatal)
         ldr_warn(&writer->settings->warnings, "the tokenizer is not copied: %s", failure.message);
     status =
-        status == LDR_ERROR_MEMORY ? ldr_out_of_memory(error) : add_copies(writer, &folder, error);
+        fatal ? ldr_fail(error, status, "%s", failure.message) : add_copies(writer, &folder, error);
     free(folder.names.items);
     return status == LDR_OK ? declare(writer, LDR_CONFIG_NAME, 0, error) : status;
 }

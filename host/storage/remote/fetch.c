@@ -358,6 +358,7 @@ ldr_status ldr_fetch_all(ldr_fetch *fetches, size_t count, size_t at_once, ldr_p
     if (atomic_load(&fetches->site->old))
         at_once = LDR_MIN(at_once, AT_ONCE_IF_OLD);
     LDR_TRY(ldr_client_borrow(fetches->site->remote, &client, error));
+    progress = progress ? progress : fetches->site->remote->files->progress;
     ldr_status status = run(client, fetches, count, at_once, progress, error);
     for (size_t i = 0; i < count; i++)
         ldr_attempt_end(&fetches[i]);
