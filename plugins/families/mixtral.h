@@ -12,7 +12,7 @@ static const ldr_value mixtral_values[] = {
 };
 
 static const ldr_use mixtral_uses[] = {
-    WITHOUT("ffn"),
+    {NULL, .as = "ffn"},
     {&ldr_router,  LDR_LAYER "block_sparse_moe.gate"},
     {&ldr_experts, LDR_LAYER "block_sparse_moe.experts", .rename = "gate_proj=w1 up_proj=w3 down_proj=w2"},
 };

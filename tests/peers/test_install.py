@@ -12,6 +12,8 @@ from safetensors import safe_open
 from sdk_support import BUILD, ROOT, SMOLLM_TENSORS, installed_tree, run, weightloader
 from weightloader.torch import from_pretrained
 
+BUILT_IN = {source.stem for source in (ROOT / "plugins").rglob("*.c")}
+
 
 @pytest.fixture
 def prefix(tmp_path_factory):
@@ -27,7 +29,7 @@ def assert_loads_by_itself(prefix, model):
     report = json.loads(run(program, model, "--json", cwd="/"))
     assert (report["plugin"], report["tensors"]) == ("llama", SMOLLM_TENSORS)
     plugins = json.loads(run(program, "plugins", "--json"))["plugins"]
-    assert {plugin["name"] for plugin in plugins} == {"llama", "chatglm", "gpt-neox"}
+    assert {plugin["name"] for plugin in plugins} == BUILT_IN
     assert all(Path(plugin["path"]).resolve().is_relative_to(prefix) for plugin in plugins)
     assert f"libloader.so.1 => {prefix}/" in run("ldd", program)
 
@@ -43,7 +45,7 @@ def test_the_moved_tree_loads_a_real_model(prefix, smollm):
     assert_loads_by_itself(prefix, smollm)
     assert [path.name for path in (prefix / "bin").iterdir()] == ["loader"]
     binaries = {path.name.split(".")[0] for path in prefix.rglob("*.so*")}
-    assert binaries == {"libloader", "llama", "chatglm", "gpt-neox"}
+    assert binaries == {"libloader", *BUILT_IN}
     for path in [*prefix.rglob("*.cmake"), *prefix.rglob("*.pc")]:
         assert not re.search(f"{re.escape(str(ROOT))}/|/first/", path.read_text()), path
 
@@ -93,7 +95,7 @@ def test_the_man_page_has_every_command_and_option(prefix):
         ("loader plugins c", ["check"]),
         ("loader export model --max-s", ["--max-shard-size"]),
         ("loader model --dtype b", ["bf16"]),
-        ("loader --plugin gp", ["gpt-neox"]),
+        ("loader --plugin gpt-", ["gpt-neox", "gpt-oss"]),
     ],
 )
 def test_bash_completes(prefix, line, expected, tmp_path):

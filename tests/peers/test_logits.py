@@ -38,7 +38,7 @@ def test_real_weights(request, name):
 
 
 def test_gpt2_loads_raw_as_safetensors_reads_it(loader, gpt2, tmp_path):
-    assert "raw" in loader("export", gpt2, "--out", tmp_path).stderr
+    assert loader.json("export", gpt2, "--out", tmp_path)["layout"] == "raw"
     assert_same_tensors(tmp_path / "model.safetensors", gpt2 / "model.safetensors")
 
 

@@ -132,7 +132,7 @@ MISTAKES = {
         [NOT_RUN],
     ),
     "a head norm split": (
-        ('"q_norm", "head_dim",', '"q_norm", "head_dim", LDR_SPLIT_ROWS,'),
+        ('"q_norm", "head_dim", .groups = "1",', '"q_norm", "head_dim", LDR_SPLIT_ROWS,'),
         "wrong part of layers.0.attn.norm.q.weight",
         [SAME, DIFFERENT, DIFFERENT],
     ),
