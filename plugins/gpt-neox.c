@@ -28,8 +28,8 @@ static const ldr_value values[] = {
 };
 
 #define NORM(path, role)                                 \
-    {&ldr_norm, path,           .as = role, .when = "!_rms"}, \
-    {&ldr_norm, path "{.scale,}", .as = role, .when = "_rms"}
+    {&ldr_norm, path,           .as = (role), .when = "!_rms"}, \
+    {&ldr_norm, path "{.scale,}", .as = (role), .when = "_rms"}
 
 /* Engines for this family add a final bias whichever norm it has. */
 static const ldr_block_weight zeros[] = {{"bias", .shape = "hidden", .when = "_rms"}};

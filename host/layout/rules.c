@@ -76,6 +76,7 @@ static ldr_status read_role(const reader *in, const json_t *value, const json_t 
                             ldr_rule_role *place) {
     const char *role;
     LDR_TRY(read_text(in, value, "a role", &role));
+    // NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): a list has no absent values
     char *colon = strchr(role, ':');
     for (uint32_t flag = LDR_NAMING_PAIRED; colon && flag <= LDR_NAMING_PLUS_ONE; flag *= 2)
         place->flags |= ldr_equal(colon, ldr_role_modifier(flag)) ? flag : 0;

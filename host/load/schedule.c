@@ -204,7 +204,7 @@ static bool take_rows(ldr_schedule *schedule, uint64_t cut, ldr_chunk *chunk) {
 /* Moves into the chunk what the checks want before its end. */
 static bool take_checks(ldr_schedule *schedule, ldr_chunk *chunk) {
     uint64_t end = chunk->offset + chunk->length;
-    for (size_t i = schedule->first_check; i < schedule->check_count; i++) {
+    for (size_t i = schedule->first_check; schedule->checks && i < schedule->check_count; i++) {
         ldr_check *check = &schedule->checks[i], part = *check;
         if (check->source != chunk->source || check->offset >= end)
             break;

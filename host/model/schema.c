@@ -141,7 +141,7 @@ static ldr_status measure_weight(const ldr_scope *scope, ldr_weight *weight, ldr
     weight->groups = length;
     if (row->groups)
         LDR_TRY(ldr_evaluate_size(row->groups, scope, 1, &weight->groups, error));
-    if (length % weight->groups != 0)
+    if (row->groups && length % weight->groups != 0)
         return ldr_fail(error, LDR_ERROR_MODEL, "its %lld groups do not divide its length of %lld",
                         (long long)weight->groups, (long long)length);
     return LDR_OK;

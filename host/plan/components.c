@@ -145,6 +145,7 @@ static ldr_status start_cut(cut *self, const ldr_binding *binding, const ldr_out
                   geometry.sheets, .error = error};
     const int64_t height = geometry.turned ? geometry.extent.columns : geometry.extent.rows;
     const int64_t width = geometry.turned ? geometry.extent.rows : geometry.extent.columns;
+    // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): only packed tensors are cut
     self->sides[OUTPUTS] = geometry.sheets * (self->model->transposed ? width : height);
     self->sides[INPUTS] = self->model->transposed ? height : width;
     if (has_update(self, &geometry))

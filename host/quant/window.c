@@ -290,6 +290,7 @@ __attribute__((noinline)) static void fill_scales(ldr_window *window, char *memo
     if (window->packed->e2m1) {
         float *levels = (float *)(memory + window->levels_at);
         for (uint32_t nibble = 0; nibble < 16; nibble++)
+            // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a window has memory
             levels[nibble] = ldr_e2m1(nibble);
         window->scales.levels = levels;
     }

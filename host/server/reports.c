@@ -119,7 +119,7 @@ json_t *report_entry(const server_state *server, const entry *named, bool in_ful
                                named->pinned, "clients", (json_int_t)(held ? held->clients : 0),
                                "allocated", allocated_by(held), "progress", "done", done, "total",
                                total, "error", latest ? NULL : named->failure);
-    if (!held || held->state != RESIDENT_READY)
+    if (!asked || !held || held->state != RESIDENT_READY)
         return report;
     if (json_object_update_new(report, report_contents(asked, held->report)) != 0 ||
         (in_full && json_object_update_new(report, report_details(named)) != 0)) {

@@ -18,9 +18,9 @@ typedef struct ldr_source {
     const char *path; /* as it was named, with links unresolved */
     uint64_t size;
     uint32_t number; /* its position in ldr_files */
+    bool is_spool;   /* a passing copy of bytes that were counted and checked as they were read */
     ldr_file_identity identity;
-    uint64_t version; /* of a file behind a URL, wherever it is opened; 0 if it has none */
-    bool is_spool;    /* a passing copy of bytes that were counted and checked as they were read */
+    uint64_t version;          /* of a file behind a URL, wherever it is opened; 0 if it has none */
     uint64_t request_cost;     /* a read of its own takes about as long as this many bytes more */
     const ldr_digest *digests; /* every pipeline that reads the source checks these */
     size_t digest_count;

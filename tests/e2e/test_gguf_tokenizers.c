@@ -117,7 +117,7 @@ START_TEST(sentencepiece_s_own_file) {
     write_text("m/special_tokens_map.json", "{\"bos_token\": \"<s>\", \"unk_token\": \"<unk>\"}");
     assert_contains(export(), "<|image|> is left out");
     assert_text(KEY "model", "llama");
-    assert_tokens("<unk>", "<s>", "<0x0A>", MARK "a", "  ", "[PAD5]");
+    assert_tokens("<unk>", "<s>", "<0x0A>", (MARK "a"), "  ", "[PAD5]");
     assert_types(UNKNOWN, CONTROL, BYTE, NORMAL, USER_DEFINED, UNUSED);
     assert_scores(0, 0, 0, -2.5F, -1000, -10000);
     assert_number(KEY "add_space_prefix", GGUF_BOOL, false);

@@ -87,6 +87,7 @@ START_TEST(content_options_and_no_others_tell_weights_apart) {
     if (ldr_equal(option->key, "layout"))
         write_mixtral_configuration();
     marks plain = marks_of(base), found[MAX_SAMPLES];
+    ck_assert(plain.identity);
     samples tried = samples_of(option);
     size_t opened = 0, changed = 0;
     for (const char **value = tried.values; *value; value++) {

@@ -77,7 +77,7 @@ START_TEST(a_rank_has_its_own_groups_and_shape) {
     const ldr_tensor *made = tensor_of(rank, _i ? DOWN "g_idx" : DOWN "weight_shape");
     ck_assert_int_eq(made->shape[0], _i ? 96 : 2);
     if (!_i)
-        ck_assert_mem_eq(made->data, ((int64_t[]){96, 96}), 16);
+        ck_assert(memcmp(made->data, (int64_t[]){96, 96}, 16) == 0);
     for (int k = 0; _i && k < 96; k++)
         ck_assert_int_eq(((const int32_t *)made->data)[k], k / 32);
     ldr_weights_free(rank);

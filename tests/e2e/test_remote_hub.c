@@ -48,7 +48,7 @@ static const char *blob_of(const char *file) {
 START_TEST(the_commit_is_fixed_when_the_model_is_opened) {
     const origin *hub = start_hub();
     static const char *const urls[] = {"hf://org/m", "hf://org/m@main/", "hf://org/m@refs/pr/1",
-                                       "hf://org/m@refs%2Fpr%2F1", "hf://org/m@" ORIGIN_COMMIT};
+                                       "hf://org/m@refs%2Fpr%2F1", ("hf://org/m@" ORIGIN_COMMIT)};
     for (size_t i = 0; i < LDR_COUNT(urls); i++) {
         ldr_model *model;
         assert_ok(try_open(urls[i], "", &model));
@@ -192,7 +192,7 @@ START_TEST(an_interrupted_download_resumes) {
     char *bytes = read_file(part, &kept);
     ck_assert(!file_exists(blob_of(SHARD)) && !file_exists(SNAPSHOT "/" SHARD));
     ck_assert_uint_eq(kept, 1000000);
-    bytes[kept / 2] ^= (char)_i; /* what was kept may since have been damaged */
+    bytes[kept / 2] = (char)(bytes[kept / 2] ^ _i); /* what was kept may since have been damaged */
     write_bytes(part, bytes, kept);
     hub->stage = WORKING;
     ck_assert(truncate(hub->log, 0) == 0);

@@ -66,7 +66,8 @@ START_TEST(a_transposed_block_lands_where_the_formula_says) {
     slice.offset = 9;
     assert_ok(run(&slice, 1, NULL));
     const float expected[] = {0, 9, 17, 0, 0, 11, 19, 0, 0, 13, 21, 0};
-    ck_assert_mem_eq(memory, expected, sizeof expected);
+    for (size_t i = 0; i < LDR_COUNT(expected); i++)
+        ck_assert_float_eq(memory[i], expected[i]);
 }
 END_TEST
 

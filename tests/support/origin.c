@@ -89,7 +89,8 @@ static bool send_body(int socket, const origin_exchange *exchange, int file, uin
         if (exchange->bytes_per_second) {
             uint64_t due =
                 (uint64_t)start.tv_nsec + (done + step) * 1000000000 / exchange->bytes_per_second;
-            struct timespec until = {start.tv_sec + (time_t)(due / 1000000000), due % 1000000000};
+            struct timespec until = {start.tv_sec + (time_t)(due / 1000000000),
+                                     (long)(due % 1000000000)};
             clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &until, NULL);
         }
         if (!send_step(socket, exchange, file, (off_t)(first + done), step))

@@ -247,7 +247,9 @@ static void add_bitsandbytes(writer *out) {
         nested ? ", \"nested_blocksize\": 16, \"nested_offset\": 0.16" : "");
     const char *name =
         nested ? "weight.quant_state.bitsandbytes__fp4" : "weight.quant_state.bitsandbytes__nf4";
-    memcpy(add(out, &out->stored, name, LDR_U8, (int64_t)strlen(state), 0), state, strlen(state));
+    const size_t length = strlen(state);
+    // NOLINTNEXTLINE(bugprone-not-null-terminated-result): the tensor has no NUL
+    memcpy(add(out, &out->stored, name, LDR_U8, (int64_t)length, 0), state, length);
 }
 
 static void draw_codes(writer *out) {

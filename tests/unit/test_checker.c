@@ -96,7 +96,7 @@ START_TEST(a_touched_digest_is_checked_however_it_is_cut) {
             total += (uint64_t)length;
         }
         bool damaged = round % 3 == 0;
-        digests[random_next(&seed) % count].expected ^= damaged;
+        digests[random_between(&seed, 0, (int64_t)count - 1)].expected ^= damaged;
         ldr_pipeline_options options = {.io = round % 4 ? LDR_IO_BUFFERED : LDR_IO_DIRECT,
                                         .threads = 3,
                                         .chunk_bytes = (size_t)(round % 5) * 9001};

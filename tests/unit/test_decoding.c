@@ -61,6 +61,7 @@ START_TEST(any_rectangle_decodes_to_the_formats_values) {
     request requests[TARGETS];
     ldr_target targets[TARGETS];
     ldr_transfers transfers = {0};
+    ldr_arena memory = {0};
     while (transfers.count < TARGETS) {
         const ldr_stored *stored = &unpacked.view.tensors.items[random_next(&seed) % 21];
         if (!stored->packed)
@@ -68,8 +69,8 @@ START_TEST(any_rectangle_decodes_to_the_formats_values) {
         ldr_transfer part = random_part(&seed, stored, &requests[transfers.count]);
         uint64_t bytes = ldr_bytes_written(&part.copy);
         part.target = transfers.count;
-        targets[part.target] =
-            (ldr_target){.data = malloc(bytes), .bytes = bytes, .device = LDR_HOST};
+        targets[part.target] = (ldr_target){
+            .data = ldr_arena_alloc(&memory, 1, bytes), .bytes = bytes, .device = LDR_HOST};
         ck_assert(LDR_PUSH(&transfers, part));
     }
     ldr_pipeline *pipeline;
@@ -81,10 +82,9 @@ START_TEST(any_rectangle_decodes_to_the_formats_values) {
     free(transfers.items);
 
     assert_ok(open_checkpoint("twin"));
-    for (size_t i = 0; i < TARGETS; i++) {
+    for (size_t i = 0; i < TARGETS; i++)
         compare_with_twin(&requests[i], targets[i].data);
-        free(targets[i].data);
-    }
+    ldr_arena_free(&memory);
 }
 END_TEST
 

@@ -74,8 +74,11 @@ static ldr_status set_has(const ldr_module_set *set, const char *module, bool *h
     const char *found = NULL;
     if (set->expression.code)
         LDR_TRY(ldr_regex_match(&set->expression, module, &found, error));
-    for (const char *end = module; !found && end; end = strchr(end, '.'), end += end != NULL)
+    for (const char *end = module; !found && end;) {
         found = ldr_map_get(&set->names, end, 0);
+        const char *dot = strchr(end, '.');
+        end = dot ? dot + 1 : NULL;
+    }
     *has = found != NULL;
     return LDR_OK;
 }

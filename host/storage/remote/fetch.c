@@ -74,7 +74,7 @@ static ldr_status retry(ldr_fetch *fetch, int cost, const char *cause, ldr_error
                         remedy_after_retries(attempt));
     /* Jitter keeps the workers and the ranks from all coming back at once. */
     uint64_t now = uv_hrtime();
-    double wait = site->timeout / FIRST_WAIT_DIVISOR * (double)((1 << fetch->patience_used) / 2) *
+    double wait = site->timeout / FIRST_WAIT_DIVISOR * (double)((1 << fetch->patience_used) >> 1) *
                   (0.75 + (double)(now % 1024) / 2048);
     if (!fetch->hurried && attempt->reply.complete &&
         attempt->reply.retry_seconds != LDR_UNKNOWN_SIZE)

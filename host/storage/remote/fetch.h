@@ -20,14 +20,14 @@ struct ldr_fetch {
     char *buffer; /* where byte `next` goes */
     const char *document;
     const char *form; /* if not NULL, it is posted */
+    ldr_reply *reply; /* if not NULL, it receives the last reply's headers */
     bool probe;       /* it finds out whether the file exists, and what it is */
     bool once;        /* a failure is not retried, and only leaves the fetch `given_up` */
     bool hurried;     /* it waits no longer when the server asks it to */
     bool unbroken;    /* all must come in one reply */
 
-    ldr_characters body; /* a document, and then a NUL */
-    ldr_reply *reply;    /* if not NULL, it receives the last reply's headers */
     bool given_up;
+    ldr_characters body; /* a document, and then a NUL */
 
     /* The fetch's own. */
     struct ldr_attempt *attempt;
