@@ -49,6 +49,7 @@ START_TEST(the_commit_is_fixed_when_the_model_is_opened) {
     const origin *hub = start_hub();
     static const char *const urls[] = {"hf://org/m", "hf://org/m@main/", "hf://org/m@refs/pr/1",
                                        "hf://org/m@refs%2Fpr%2F1", ("hf://org/m@" ORIGIN_COMMIT)};
+    assert_fails(load_status("hf://org/m@refs//pr/1", ""), LDR_ERROR_USAGE, "single slashes");
     for (size_t i = 0; i < LDR_COUNT(urls); i++) {
         ldr_model *model;
         assert_ok(try_open(urls[i], "", &model));

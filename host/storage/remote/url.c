@@ -92,7 +92,14 @@ static ldr_status parse_service_url(ldr_arena *arena, const char *text, ldr_url 
             text, hub ? "expected hf://org/name[@revision][/path]" : "expected s3://bucket/prefix",
             error);
     url->base = ldr_arena_format(arena, "%s://%.*s", hub ? "hf" : "s3", (int)(end - name), name);
-    return take_key(arena, text, end, url, error);
+    LDR_TRY(take_key(arena, text, end, url, error));
+    /* Without its doubled slashes and dots, the key must not read as more of the revision. */
+    const char *tidied = ldr_arena_format(arena, "%s/%s", url->base, url->key);
+    if (!tidied)
+        return ldr_out_of_memory(error);
+    return *url->key && ldr_url_base_length(tidied) != strlen(url->base)
+               ? malformed(text, "write a revision such as refs/pr/1 with single slashes", error)
+               : LDR_OK;
 }
 
 static bool get_part(ldr_arena *arena, CURLU *parsed, CURLUPart part, unsigned flags, char **text) {
