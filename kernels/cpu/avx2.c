@@ -56,14 +56,17 @@ INLINED __m128i widen_signed_bytes(const uint8_t *in) {
     return _mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i_u *)in));
 }
 
-/* The low (0) or high (1) half of each 32 bits. */
+/* The low (0) or high (1) half of each 32 bits, in an order that in_order puts right. */
 INLINED vector halves_of(floats first, floats second, short half) {
     const vector apart = _mm256_setr_epi32(0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a,
                                            0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a);
     vector a = _mm256_shuffle_epi8((vector)first, apart);
     vector b = _mm256_shuffle_epi8((vector)second, apart);
-    return _mm256_permute4x64_epi64(
-        half ? _mm256_unpackhi_epi64(a, b) : _mm256_unpacklo_epi64(a, b), 0xd8);
+    return half ? _mm256_unpackhi_epi64(a, b) : _mm256_unpacklo_epi64(a, b);
+}
+
+INLINED vector in_order(vector halves) {
+    return _mm256_permute4x64_epi64(halves, 0xd8);
 }
 
 /* In each lane, the word of eight nibbles that holds the lane's. */

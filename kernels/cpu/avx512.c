@@ -71,6 +71,10 @@ INLINED vector halves_of(floats first, floats second, short half) {
     return _mm512_permutex2var_epi16((vector)first, even | _mm512_set1_epi16(half), (vector)second);
 }
 
+INLINED vector in_order(vector halves) {
+    return halves;
+}
+
 /* In each lane, the word of eight nibbles that holds the lane's. */
 INLINED vector load_nibble_words(const uint8_t *in) {
     const vector which = _mm512_setr_epi32(0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1);

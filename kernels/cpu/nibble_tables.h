@@ -34,11 +34,14 @@ INLINED void start_tables(result_tables *tables, const ldr_copy *tile) {
     tables->rounding = sink_of(tile);
 }
 
-INLINED result_table table_of(result_tables *tables, float scale, float zero) {
-    const uint64_t key = (uint64_t)ldr_bits_of(zero) << 32 | ldr_bits_of(scale);
+INLINED result_table table_of(result_tables *tables, const ldr_scales *how, int64_t at) {
+    uint64_t key = ldr_bits_of(how->scales[at]);
+    if (how->zeros)
+        key |= (uint64_t)ldr_bits_of(how->zeros[at]) << 32;
     const uint64_t slot = (key >> 23) % KEPT_TABLES;
     if (tables->keys[slot] == key)
         return tables->kept[slot];
+    const float scale = how->scales[at], zero = how->zeros ? how->zeros[at] : how->zero;
     vector results;
     tables->rounding.row = (char *)&results;
     put(&tables->rounding, 0, (tables->levels[0] - zero) * scale,
@@ -94,13 +97,14 @@ INLINED bool look_up_rows(const ldr_copy *tile, bool high_first, bool turned, bo
             prefetch_row(cells, columns / 2, LEAD_FACTOR * pitch);
             prefetch_row(how.scales + at, scale_bytes, LEAD_FACTOR * scale_pitch);
         }
-        for (int64_t column = 0, end = first_end; column < columns;
-             end += how.group_inputs, at += how.group_stride) {
-            const result_table table =
-                table_of(&tables, how.scales[at], how.zeros ? how.zeros[at] : how.zero);
-            for (const int64_t stop = end < columns ? end : columns; column < stop;
-                 column += LOOKED_UP)
-                look_up_codes(table, cells + column / 2, high_first, streaming, out + 2 * column);
+        result_table table = table_of(&tables, &how, at);
+        for (int64_t column = 0, end = first_end; column < columns; column += LOOKED_UP) {
+            if (column == end) {
+                table = table_of(&tables, &how, at += how.group_stride);
+                end += how.group_inputs;
+            }
+            look_up_codes(table, cells + (uint64_t)column / 2, high_first, streaming,
+                          out + 2 * column);
         }
     }
     return stayed_finite(&tables.rounding);

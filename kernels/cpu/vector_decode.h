@@ -1,6 +1,6 @@
 /* The decoding step for x86 vectors of any width. vector_steps.h includes it, and it also needs the
- * functions load_bytes, load_signed_bytes, widen_signed_bytes, load_nibble_words, look_up and
- * halves_of. */
+ * functions load_bytes, load_signed_bytes, widen_signed_bytes, load_nibble_words, look_up,
+ * halves_of and in_order. */
 #include "kernels/codecs.h"
 
 enum { PAIR = 2 * FLOATS, LEAD_ROWS = 4 };
@@ -51,7 +51,7 @@ INLINED void put(sink *out, int64_t column, floats first, floats second) {
         const halfwords low = (halfwords)halves_of(first, second, 0);
         /* The average's top bit is set above the tie, and at it if `high` is odd. */
         const vector mean = OP(avg_epu16)((vector)(low | (high & 1)), OP(set1_epi16)(0x7ffe));
-        store(out->row + 2 * column, (vector)(high + ((halfwords)mean >> 15)));
+        store(out->row + 2 * column, in_order((vector)(high + ((halfwords)mean >> 15))));
     } else if (out->type == LDR_ELEMENT_F32) {
         store(out->row + 4 * column, (vector)first);
         store(out->row + 4 * column + VECTOR_BYTES, (vector)second);
@@ -134,11 +134,11 @@ INLINED bool decode_blocks(ldr_codec codec, const ldr_copy *tile) {
 
 /* Moved to the top of an fp16, below its highest exponent bit, an E4M3 is its value over 256, even
  * if subnormal. Only a NaN carries into that bit when 1 is added to it. */
-INLINED floats e4m3_levels(const uint8_t *in) {
+INLINED floats e4m3_over_256(const uint8_t *in) {
     typedef uint16_t halves __attribute__((vector_size(sizeof(vector) / 2)));
     halves bits = (halves)widen_signed_bytes(in) << 7 & 0xbf80;
     bits |= (bits + 0x80) & 0x4000;
-    return load_floats((const char *)&bits, LDR_ELEMENT_F16) * 256;
+    return load_floats((const char *)&bits, LDR_ELEMENT_F16);
 }
 
 /* Where in its word of eight nibbles each lane's starts. */
@@ -158,7 +158,7 @@ INLINED words load_nibbles(ldr_codec codec, const uint8_t *in, int64_t column) {
 INLINED floats levels_along_inputs(ldr_codec codec, const uint8_t *in, int64_t column,
                                    const float *levels) {
     if (codec == LDR_CODEC_E4M3)
-        return e4m3_levels(in + column);
+        return e4m3_over_256(in + column) * 256;
     if (codec == LDR_CODEC_I8)
         return to_floats((words)load_signed_bytes(in + column));
     if (codec == LDR_CODEC_U8)
@@ -204,16 +204,22 @@ INLINED floats inputs_at(ldr_codec codec, const ldr_scales *how, const input_row
     return (levels - (in->zeros ? in->zeros[group] : how->zero)) * in->scales[group];
 }
 
+/* E4M3 has no zero point here. 256 times the scale is exact, or else not finite. */
+INLINED floats group_values(ldr_codec codec, const ldr_scales *how, const uint8_t *cells,
+                            int64_t column, float zero, float scale) {
+    if (codec == LDR_CODEC_E4M3)
+        return e4m3_over_256(cells + column) * (256 * scale);
+    return (levels_along_inputs(codec, cells, column, how->levels) - zero) * scale;
+}
+
 INLINED void decode_groups(ldr_codec codec, const ldr_scales *how, const input_row *in,
                            int64_t columns, sink *out) {
     for (int64_t column = 0, group = 0, end = -in->skipped; column < columns; group++) {
         const float scale = in->scales[group], zero = in->zeros ? in->zeros[group] : how->zero;
         end = end + how->group_inputs < columns ? end + how->group_inputs : columns;
         do {
-            const floats first = levels_along_inputs(codec, in->cells, column, how->levels);
-            const floats second =
-                levels_along_inputs(codec, in->cells, column + FLOATS, how->levels);
-            put(out, column, (first - zero) * scale, (second - zero) * scale);
+            put(out, column, group_values(codec, how, in->cells, column, zero, scale),
+                group_values(codec, how, in->cells, column + FLOATS, zero, scale));
             column += PAIR;
         } while (column < end);
     }
@@ -332,7 +338,7 @@ NOT_INLINED bool decode_scaled(const ldr_copy *tile) {
         return false;
     const bool pairs = !how->groups && (one_group || how->group_inputs % PAIR == 0);
     if (codec == LDR_CODEC_E4M3)
-        return decode_E4M3(tile, pairs);
+        return decode_E4M3(tile, pairs && !how->zeros && ldr_bits_of(how->zero) == 0);
     if (codec == LDR_CODEC_I8)
         return decode_I8(tile, pairs);
     if (codec == LDR_CODEC_U8)
