@@ -143,6 +143,32 @@ START_TEST(vector_decoding_matches_the_reference) {
 }
 END_TEST
 
+START_TEST(one_nan_among_e4m3_codes_is_found_anywhere) {
+    enum { ROWS = 3, COLUMNS = 96 };
+    const float scale = 0.25F;
+    const ldr_scales how = {.scales = &scale,
+                            .block_outputs = 128,
+                            .group_inputs = 128,
+                            .block_stride = 1,
+                            .group_stride = 1};
+    uint8_t cells[ROWS * COLUMNS];
+    const ldr_copy copy = {
+        .source = cells,
+        .rows = ROWS,
+        .columns = COLUMNS,
+        .source_strides = {COLUMNS, 1},
+        .destination_strides = {COLUMNS, 1},
+        .source_type = LDR_ELEMENT_BITS8,
+        .destination_type = LDR_ELEMENT_BF16,
+        .decoding = {.scales = &how, .codec = LDR_CODEC_E4M3, .output_step = 1, .input_step = 1}};
+    for (int at = 0; at <= ROWS * COLUMNS; at++) { /* the last round has none */
+        for (int i = 0; i < ROWS * COLUMNS; i++)
+            cells[i] = (uint8_t)((i == at ? 0x7f : i % 0x7f) | (i % 3 ? 0 : 0x80));
+        compare_with_reference(copy, 0, text_of("a NaN at %d", at));
+    }
+}
+END_TEST
+
 /* Random copies are seldom as regular as the tables need. */
 START_TEST(decoding_by_tables_matches_the_reference) {
     enum { OUTPUTS = 384, INPUTS = 320, GRID = OUTPUTS * INPUTS / 32 };
@@ -274,6 +300,7 @@ void add_tests(TCase *tests) {
     tcase_add_loop_test(tests, ggml_blocks_follow_their_formulas, LDR_CODEC_Q8_0, LDR_CODEC_COUNT);
     tcase_add_test(tests, small_floats_have_their_values);
     tcase_add_loop_test(tests, vector_decoding_matches_the_reference, 1, LDR_CODEC_COUNT);
+    tcase_add_test(tests, one_nan_among_e4m3_codes_is_found_anywhere);
     tcase_add_loop_test(tests, decoding_by_tables_matches_the_reference, 0, 64);
     tcase_add_test(tests, q8_0_rounds_ties_away_from_zero);
     tcase_add_test(tests, q4_0_takes_the_first_of_the_largest);
