@@ -42,11 +42,24 @@ static bool is_same_model(const ldr_export_job *job, const ldr_checkpoint *check
     return true;
 }
 
+/* A relative path may be the server's, and not this process's. It named either the model's folder,
+ * or something in that folder, such as one GGUF file among several. NULL when memory runs out. */
+static const char *path_from_here(ldr_arena *arena, const char *path, const char *folder) {
+    if (path[0] == '/' || folder[0] != '/')
+        return path;
+    const char *name = ldr_path_name(path);
+    return ldr_equal(name, ldr_path_name(folder)) ? folder : ldr_path_join(arena, folder, name);
+}
+
 static ldr_status open_again(ldr_files *files, const char *path, const ldr_export_job *job,
                              ldr_error *error) {
-    bool is_the_servers = path && path[0] != '/' && job->source_folder[0] == '/';
-    if (!path || is_the_servers || !(ldr_is_url(path) || ldr_files_exists(files, path)))
-        path = job->source_folder;
+    if (!ldr_is_url(path)) {
+        path = path_from_here(&files->arena, path, job->source_folder);
+        if (!path)
+            return ldr_out_of_memory(error);
+        if (!ldr_files_exists(files, path))
+            path = job->source_folder;
+    }
     ldr_checkpoint checkpoint;
     ldr_status status = ldr_checkpoint_open(files, path, &(ldr_warnings){0}, &checkpoint, error);
     if (status == LDR_OK && !is_same_model(job, &checkpoint))
@@ -129,8 +142,9 @@ ldr_status ldr_weights_export(const ldr_weights *weights, const ldr_options *opt
         job.outputs = described ? &described->outputs : NULL;
     }
     ldr_files files = {0};
+    const char *path = ldr_info_text(weights->info, "path", job.source_folder);
     if (status == LDR_OK)
-        status = pin_tokenizer(&files, ldr_info_text(weights->info, "path", NULL), &job, error);
+        status = pin_tokenizer(&files, path, &job, error);
     if (status == LDR_OK)
         status = write_files(&job, &result, error);
     ldr_files_close(&files);

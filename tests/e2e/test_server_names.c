@@ -86,12 +86,20 @@ START_TEST(the_weights_show_whose_tokenizer_it_is) {
 END_TEST
 
 START_TEST(a_relative_path_is_the_servers_for_the_tokenizer_too) {
+    static const struct {
+        const char *setup, *path;
+    } cases[] = {{"true", "m"},
+                 {"true", "m/"},
+                 {"mkdir m/m", "m"},
+                 {"mv m/model.safetensors m/a.safetensors && cp elsewhere/model.safetensors m",
+                  "m/a.safetensors"}};
     write_small_model("m", 1);
     write_small_model("elsewhere", 2);
     write_text("m/tokenizer.json", "{}");
+    ck_assert_int_eq(run_command("%s", cases[_i].setup).status, 0);
     pid_t server = start_server("--device cpu");
-    ck_assert_int_eq(http("PUT", "/v1/models/hf", "{\"path\": \"m\", \"layout\": \"hf\"}").status,
-                     200);
+    const char *body = text_of("{\"path\": \"%s\", \"layout\": \"hf\"}", cases[_i].path);
+    ck_assert_int_eq(http("PUT", "/v1/models/hf", body).status, 200);
     ck_assert_str_eq(run_command("mkdir b && mv elsewhere b/m && cd b && "
                                  "loader export --server ../socket --name hf --out a")
                          .err,
@@ -183,7 +191,7 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, a_name_gives_what_it_holds_now);
     tcase_add_test(tests, an_export_never_takes_the_tokenizer_of_a_later_model);
     tcase_add_loop_test(tests, the_weights_show_whose_tokenizer_it_is, 0, 3);
-    tcase_add_test(tests, a_relative_path_is_the_servers_for_the_tokenizer_too);
+    tcase_add_loop_test(tests, a_relative_path_is_the_servers_for_the_tokenizer_too, 0, 4);
     tcase_add_test(tests, an_adapter_may_be_named_with_a_slash_at_its_end);
     tcase_add_test(tests, what_is_stated_beside_a_name_must_hold);
     tcase_add_test(tests, the_command_lists_and_unloads);
