@@ -19,23 +19,22 @@ struct ldr_fetch {
     uint64_t next, stop, end;
     char *buffer; /* where byte `next` goes */
     const char *document;
-    const char *form; /* if not NULL, it is posted */
-    ldr_reply *reply; /* if not NULL, it receives the last reply's headers */
-    bool probe;       /* it finds out whether the file exists, and what it is */
-    bool once;        /* a failure is not retried, and only leaves the fetch `given_up` */
-    bool hurried;     /* it waits no longer when the server asks it to */
-    bool unbroken;    /* all must come in one reply */
-
+    const char *form;    /* if not NULL, it is posted */
+    ldr_reply *reply;    /* if not NULL, it receives the last reply's headers */
+    ldr_characters body; /* it receives a document, and then a NUL */
+    bool probe;          /* it finds out whether the file exists, and what it is */
+    bool once;           /* a failure is not retried, and only leaves the fetch `given_up` */
+    bool hurried;        /* it waits no longer when the server asks it to */
+    bool unbroken;       /* all must come in one reply */
     bool given_up;
-    ldr_characters body; /* a document, and then a NUL */
 
     /* The fetch's own. */
+    bool finished, started_body;
     struct ldr_attempt *attempt;
     uint64_t body_offset; /* in the file */
     char *redirect;       /* where the next request goes */
     uint64_t resume_at;
     int patience_used, attempts, redirects, renewals;
-    bool finished, started_body;
 };
 
 /* Runs until each fetch has its window or document, or one fails. It polls `progress`, which may be
