@@ -70,5 +70,4 @@ def converting(verdicts: Verdicts, name: str) -> None:
 
 
 if __name__ == "__main__":
-    models.CACHE.mkdir(parents=True, exist_ok=True)
     run_sections({key: partial(converting, name=name) for key, name in MODELS.items()})

@@ -13,6 +13,7 @@ from pathlib import Path
 from harness import BUILD
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "loader/models"
+CACHE.mkdir(parents=True, exist_ok=True)
 
 # Arguments of make-model. The 1.3 GB and 13 GB models have the same widths.
 SHAPES = {
