@@ -1,8 +1,8 @@
 /* Moves the tensors to their files in bands, and works out their checksums. */
 #include "host/base/checked.h"
 #include "host/export/steps.h"
+#include "host/load/crc.h"
 
-#include <isa-l/crc.h>
 #include <xxhash.h>
 
 typedef struct stream {
@@ -29,7 +29,7 @@ static void add_to_checksums(const stream *self, const ldr_band *band, ldr_file_
         uint32_t *crc = &slot->block_crcs[position / LDR_CHECKED_BLOCK_BYTES];
         length = LDR_MIN(band->bytes - done,
                          LDR_CHECKED_BLOCK_BYTES - position % LDR_CHECKED_BLOCK_BYTES);
-        *crc = crc32_gzip_refl(*crc, bytes, length);
+        *crc = ldr_crc32(*crc, bytes, length);
         XXH3_64bits_update(self->hash, bytes, length);
     }
     slot->checksum = XXH3_64bits_digest(self->hash);

@@ -1,9 +1,9 @@
 #include "host/load/hash.h"
 
 #include "host/base/text.h"
+#include "host/load/crc.h"
 
 #include <inttypes.h>
-#include <isa-l/crc.h>
 #include <nettle/sha2.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -31,7 +31,7 @@ bool ldr_hash_start(ldr_hash *hash, const ldr_digest *digest) {
  *
  * so each part adds its own term, in any order. */
 static void add_to_crc(ldr_hash *hash, const void *bytes, size_t length, uint64_t following) {
-    uint32_t crc = crc32_gzip_refl(0, bytes, length);
+    uint32_t crc = ldr_crc32(0, bytes, length);
     atomic_fetch_xor(&hash->crc,
                      following ? (uint32_t)crc32_combine(crc, 0, (z_off_t)following) : crc);
 }
