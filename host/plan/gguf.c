@@ -77,8 +77,11 @@ ldr_status ldr_prepare_gguf(ldr_bound_outputs *bound, ldr_layout_tensors *layout
     if (checkpoint->metadata)
         failed |=
             json_object_set_new(metadata, "source", json_string_nocheck(checkpoint->config_path));
-    if (binding->adapter)
-        failed |= json_object_set_new(metadata, "adapter",
-                                      json_string_nocheck(binding->adapter->checkpoint.folder));
+    if (binding->adapter) {
+        const ldr_checkpoint *adapter = &binding->adapter->checkpoint;
+        failed |= json_object_set_new(metadata, "adapter", json_string_nocheck(adapter->path));
+        failed |=
+            json_object_set_new(metadata, "adapter_folder", json_string_nocheck(adapter->folder));
+    }
     return failed ? ldr_out_of_memory(error) : LDR_OK;
 }

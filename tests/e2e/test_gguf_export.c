@@ -175,6 +175,57 @@ START_TEST(a_server_loads_and_exports_them) {
 }
 END_TEST
 
+/* Two of each, in old/ and new/, that differ in their weights and chat templates. */
+static void write_two_versions(void) {
+    static const char *const versions[] = {"old", "new"};
+    write_source(&SMALL_MODEL);
+    for (int i = 0; i < 2; i++) {
+        const char *version = versions[i];
+        assert_runs(text_of("mkdir %s", version));
+        write_text("m/chat_template.jinja", version);
+        export_to("m", i ? "format=gguf dtype=fp16" : "format=gguf", text_of("%s/m.gguf", version));
+        write_small_adapter(text_of("%s/lora", version));
+        write_text(text_of("%s/lora/tokenizer.json", version), BYTE_LEVEL_TOKENIZER);
+        write_text(text_of("%s/lora/chat_template.jinja", version), text_of("%s tuned", version));
+    }
+    assert_runs("ln -s old current && mkdir elsewhere && cp -r new elsewhere/current");
+}
+
+START_TEST(a_server_exports_the_tokenizer_of_what_it_loaded) {
+    static const char model[] = "\"path\": \"current/m.gguf\"",
+                      tuned[] = "\"path\": \"m\", \"lora\": \"current/lora\"";
+    static const struct {
+        const char *loaded, *before, *arguments, *template; /* NULL for a refusal */
+    } cases[] = {
+        {model, "cd elsewhere", "--name g", "old"},
+        {model, "cd elsewhere", "../old/m.gguf", "old"},
+        {model, "ln -sfn new current", "old/m.gguf", "old"},
+        {model, "ln -sfn new current", "--name g", NULL},
+        {tuned, "true", "--name g", "old tuned"},
+        {tuned, "ln -sfn new current", "m --lora old/lora", "old tuned"},
+        {tuned, "ln -sfn new current", "--name g", NULL},
+        {tuned, "rm -r old/lora", "--name g", NULL},
+        {tuned, "cd elsewhere", "--name g", NULL},
+    };
+    write_two_versions();
+    pid_t server = start_server("--device cpu");
+    const char *body = text_of("{%s, \"format\": \"gguf\"}", cases[_i].loaded);
+    ck_assert_int_eq(http("PUT", "/v1/models/g", body).status, 200);
+    command_result result = run_command(
+        "top=$PWD && %s && loader export %s --server $top/socket --format gguf --out $top/out.gguf",
+        cases[_i].before, cases[_i].arguments);
+    if (cases[_i].template) {
+        ck_assert_msg(result.status == 0, "%s", result.err);
+        gguf_text(&keys, "tokenizer.chat_template", cases[_i].template);
+        assert_gguf_has("out.gguf", &keys);
+    } else {
+        assert_contains(result.err, "error: the tokenizer is not copied");
+        ck_assert(!file_exists("out.gguf"));
+    }
+    stop_server(server);
+}
+END_TEST
+
 void add_tests(TCase *tests) {
     tcase_add_test(tests, the_keys_have_the_types_that_llama_cpp_needs);
     tcase_add_test(tests, vectors_are_fp32_and_rows_of_part_blocks_fp16);
@@ -186,4 +237,5 @@ void add_tests(TCase *tests) {
     tcase_add_test(tests, only_the_named_file_is_replaced_and_only_by_force);
     tcase_add_loop_test(tests, urls_give_what_the_disk_gives, 0, URL_KINDS);
     tcase_add_test(tests, a_server_loads_and_exports_them);
+    tcase_add_loop_test(tests, a_server_exports_the_tokenizer_of_what_it_loaded, 0, 9);
 }

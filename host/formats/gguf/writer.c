@@ -103,7 +103,7 @@ static ldr_status put_header(ldr_writer *writer, ldr_gguf_builder *out, uint64_t
     ldr_gguf_put_number(out, QUANTISATION_VERSION, 4);
     ldr_tokenizer_job tokenizer = {
         .files = &writer->side_file_sources,
-        .adapter_folder = json_string_value(json_object_get(metadata, "adapter")),
+        .adapter_folder = json_string_value(json_object_get(metadata, "adapter_folder")),
         .gguf_file = json_string_value(json_object_get(metadata, "source")),
         .folder = writer->source_folder,
         .config = writer->outputs->config,
