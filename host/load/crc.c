@@ -1,9 +1,14 @@
 /* ISA-L computes the CRC. Without AVX-512 it takes only 16 bytes a step, so with AVX2 a long
  * message is first folded into a short one that has the same CRC.
  *
- * The CRC's polynomial divides x^300 + x^155 + x^117 + x^89 + 1, and so also that polynomial in
- * x^256. Clearing a word of 256 bits therefore leaves the CRC as it was, if the word is XORed into
- * those 145, 183, 211 and 300 words after it. Doing so from the start leaves only the last 300. */
+ * The CRC's polynomial divides x^300 + x^155 + x^117 + x^89 + 1, as the Chorba method uses. With
+ * bits as coefficients, squaring a polynomial only doubles its exponents, so the same holds if they
+ * count words of 256 bits. A word can therefore be cleared without changing the CRC, if it is XORed
+ * into the words 145 (300 - 155), 183, 211 and 300 places after it. Seen from the later word:
+ *
+ *     word[n] = message[n] ^ word[n - 145] ^ word[n - 183] ^ word[n - 211] ^ word[n - 300]
+ *
+ * Only the last 300 words remain, so one row of that length holds all that is needed. */
 #include "host/load/crc.h"
 
 #include <isa-l/crc.h>
@@ -13,9 +18,13 @@
 
 #define WITH_AVX2 __attribute__((target("avx2")))
 
-enum { ROW_WORDS = 300, ROW_BYTES = ROW_WORDS * sizeof(__m256i), FEWEST_ROWS = 4 };
+enum {
+    ROW_WORDS = 300,
+    ROW_BYTES = ROW_WORDS * sizeof(__m256i),
+    FEWEST_ROWS = 4 /* ISA-L still takes one row, so shorter messages gain little */
+};
 
-/* XORs four runs of cleared words and one of the message into the first of them. */
+/* That formula for a part of the row, which holds the words 300 places back. */
 WITH_AVX2 static inline void gather(__m256i *row, const __m256i_u *message, int start, int end,
                                     const __m256i *first, const __m256i *second,
                                     const __m256i *third) {
@@ -39,6 +48,7 @@ WITH_AVX2 static uint32_t crc_of_rows(uint32_t crc, const __m256i_u *message, si
     __m256i row[ROW_WORDS] = {{~crc}};
     for (size_t i = 0; i < rows; i++)
         next_row(row, message + i * ROW_WORDS, i + 1 < rows ? row : zeros);
+    /* ISA-L inverts its starting value, and this row needs none. */
     return crc32_gzip_refl(UINT32_MAX, (const unsigned char *)row, sizeof row);
 }
 #endif
