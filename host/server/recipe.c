@@ -3,6 +3,7 @@
 #include "host/base/text.h"
 #include "host/options/table.h"
 #include "host/server/devices.h"
+#include "host/storage/path.h"
 
 #include <limits.h>
 #include <stdlib.h>
@@ -107,7 +108,7 @@ ldr_status recipe_open(const recipe *self, const server_policy *policy, const ch
 /* Clients read the tokenizer there, and have current folders of their own. */
 static json_t *absolute_folder(const char *folder) {
     char here[PATH_MAX];
-    if (folder[0] == '/' || strstr(folder, "://") || !getcwd(here, sizeof here))
+    if (folder[0] == '/' || ldr_is_url(folder) || !getcwd(here, sizeof here))
         return json_string(folder);
     return json_sprintf("%s/%s", here, folder);
 }
