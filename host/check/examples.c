@@ -23,7 +23,8 @@ typedef struct term {
     enum { KEY, STORED, VALUE } kind;
     char name[LDR_MAX_NAME_BYTES];
     const char *start;
-    const char *after; /* the operator that follows it */
+    const char *after;   /* the operator that follows it */
+    const char *operand; /* the same, past an ==, != or ?? */
 } term;
 
 typedef struct inventor {
@@ -61,6 +62,7 @@ static bool next_term(const char **cursor, term *found) {
     }
     snprintf(found->name, sizeof found->name, "%.*s", (int)(end - start), start);
     found->after = *cursor + strspn(*cursor, " )");
+    found->operand = found->after + strspn(found->after, "=!? ");
     return true;
 }
 
@@ -156,7 +158,7 @@ static bool follows(const char *expression, const char *end, const char *text) {
 static usage usage_of(const char *expression, const term *found, usage whole) {
     static const char *const numeric[] = {"<", ">", "<=",  ">=",  "+",   "-",    "*",    "/",
                                           "%", ",", "min", "max", "log", "sqrt", "ceil", "floor"};
-    const char *end = found->start, *operand = found->after + strspn(found->after, "=!? ");
+    const char *end = found->start;
     while (end > expression && strchr(" (", end[-1]))
         end--;
     if (follows(expression, end, "find") || follows(expression, end, "length"))
@@ -164,7 +166,7 @@ static usage usage_of(const char *expression, const term *found, usage whole) {
     for (size_t i = 0; i < LDR_COUNT(numeric); i++)
         if (follows(expression, end, numeric[i]))
             return AS_NUMBER;
-    if (*operand && strchr("<>+-*/%0123456789", *operand))
+    if (*found->operand && strchr("<>+-*/%0123456789", *found->operand))
         return AS_NUMBER;
     bool is_result = !*found->after || *found->after == ':' || ldr_starts_with(found->after, "??");
     return is_result ? whole : AS_CONDITION;
@@ -173,7 +175,7 @@ static usage usage_of(const char *expression, const term *found, usage whole) {
 static void vary_expression(inventor *invent, const char *expression, usage whole) {
     const char *cursor = expression;
     for (term found; next_term(&cursor, &found);) {
-        const char *operand = found.after + strspn(found.after, "=!? ");
+        const char *operand = found.operand;
         usage used = usage_of(expression, &found, whole);
         if (found.kind == VALUE) {
             vary_expression(invent, follow(invent, &found), used);
